@@ -1,0 +1,1 @@
+//! Sends encoded OTLP requests from a private runtime.

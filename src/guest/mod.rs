@@ -1,0 +1,7 @@
+//! Manners for living in someone else's process: its signals, `errno`, stderr and environment are not ours.
+
+mod environment;
+pub mod log;
+pub mod os;
+
+pub use environment::Environment;

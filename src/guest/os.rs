@@ -1,0 +1,86 @@
+//! The few system calls that `std` does not make in a way that is safe for a guest.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::thread::{self, JoinHandle};
+
+/// Stated, because `std` would otherwise read `RUST_MIN_STACK` while the host may be changing the environment.
+pub const STACK_BYTES: usize = 2 << 20;
+
+/// Starts a thread that takes none of the host's signals. Threads that it starts inherit that.
+pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
+    let _blocked = BlockedSignals::all();
+    thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES).spawn(work)
+}
+
+/// Writes what stderr will take at once. A closed pipe raises no SIGPIPE, and a full one is skipped.
+pub fn write_stderr(line: &[u8]) {
+    let _errno = KeptErrno::new();
+    let _blocked = BlockedSignals::all();
+    let mut stderr = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
+    // SAFETY: every pointer is to a live local or into `line`, with its true length.
+    unsafe {
+        if libc::poll(&mut stderr, 1, 0) != 1 || stderr.revents != libc::POLLOUT {
+            return;
+        }
+        if libc::write(stderr.fd, line.as_ptr().cast(), line.len().min(libc::PIPE_BUF)) >= 0 {
+            return;
+        }
+        let raised = match *libc::__errno_location() {
+            libc::EPIPE => libc::SIGPIPE,
+            libc::EFBIG => libc::SIGXFSZ,
+            _ => return,
+        };
+        let mut pending = MaybeUninit::uninit();
+        libc::sigemptyset(pending.as_mut_ptr());
+        libc::sigaddset(pending.as_mut_ptr(), raised);
+        libc::sigtimedwait(pending.as_ptr(), ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    }
+}
+
+/// The kernel's id of this thread, as `top` and `py-spy` show it.
+pub fn thread_id() -> u32 {
+    // SAFETY: takes no arguments and cannot fail. The `gettid` wrapper would need glibc 2.30.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+/// Puts `errno` back when dropped.
+pub struct KeptErrno(libc::c_int);
+
+impl KeptErrno {
+    #[expect(clippy::new_without_default)]
+    pub fn new() -> Self {
+        // SAFETY: the location is this thread's own and always valid.
+        Self(unsafe { *libc::__errno_location() })
+    }
+}
+
+impl Drop for KeptErrno {
+    fn drop(&mut self) {
+        // SAFETY: as in `new`.
+        unsafe { *libc::__errno_location() = self.0 }
+    }
+}
+
+struct BlockedSignals(MaybeUninit<libc::sigset_t>);
+
+impl BlockedSignals {
+    fn all() -> Self {
+        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: `all` is filled before it is read, and the call fills `before`.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        }
+        Self(before)
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        // SAFETY: the mask was filled in `all`.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, self.0.as_ptr(), ptr::null_mut()) };
+    }
+}

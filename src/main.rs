@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    cupti_otel::internal::cli::main()
+}

@@ -1,0 +1,1 @@
+//! Names the process that the telemetry comes from.

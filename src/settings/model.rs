@@ -1,0 +1,105 @@
+//! The resolved settings, as the rest of the crate reads them.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::{HeaderMap, Uri};
+
+use crate::guest::log;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub enabled: bool,
+    pub log_level: log::Level,
+    pub source: SourceSettings,
+    pub pipeline: PipelineSettings,
+    pub export: ExportSettings,
+    pub service_name: Option<String>,
+    pub resource_attributes: Vec<(String, String)>,
+    pub record: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceSettings {
+    pub api_calls: ApiCalls,
+    pub cupti_path: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApiCalls {
+    /// Calls that launch, copy, wait, allocate or load.
+    Work,
+    /// Getters, setters and queries too.
+    All,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PipelineSettings {
+    pub mode: Mode,
+    /// Spans a second, under `auto`.
+    pub span_budget: u32,
+    pub max_spans_per_trace: u32,
+    /// Kernel names with metric series of their own, on each device.
+    pub max_kernel_series: u32,
+    pub metric_interval: Duration,
+    pub temporality: Temporality,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Auto,
+    Full,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Temporality {
+    Cumulative,
+    Delta,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExportSettings {
+    /// `None` when the signal is switched off.
+    pub traces: Option<Destination>,
+    pub metrics: Option<Destination>,
+    pub queue_bytes: usize,
+    /// The longest that the program's exit waits for us.
+    pub shutdown_timeout: Duration,
+}
+
+/// Where and how one signal is sent.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Destination {
+    /// An `http` or `https` URL: with the signal's path for OTLP/HTTP, with no path for gRPC.
+    pub url: Uri,
+    /// Nobody set an endpoint, so it is no error if nothing listens.
+    pub is_default: bool,
+    pub protocol: Protocol,
+    pub compression: Compression,
+    /// Values are marked sensitive, so that `Debug` hides them.
+    pub headers: HeaderMap,
+    pub timeout: Duration,
+    pub tls: TlsFiles,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Grpc,
+    HttpProtobuf,
+    HttpJson,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+/// Paths of PEM files.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TlsFiles {
+    pub certificate: Option<PathBuf>,
+    pub client_certificate: Option<PathBuf>,
+    pub client_key: Option<PathBuf>,
+}
