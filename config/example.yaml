@@ -1,0 +1,84 @@
+# Every setting of cupti-otel, with its default. A key with no value is unset.
+#
+#     cupti-otel run --config example.yaml -- python train.py
+#
+# Flags and variables override this file. Each key's variable is CUPTI_OTEL_ and the key in upper case.
+# Relative paths are relative to this file. `headers` and `resource_attributes` take a mapping:
+#
+#     headers:
+#       api-key: abc123
+
+# Whether to trace at all.
+enabled: true
+
+# `auto` stays inside its budgets; `full` makes a span of every record.
+mode: auto
+
+# The collector's URL. Unset, it is `http://localhost:4318`, or port 4317 for gRPC.
+endpoint:
+
+# `grpc`, `http/protobuf` or `http/json`. Unset, `grpc://` or port 4317 in the endpoint means `grpc`.
+# protocol: http/protobuf
+
+# `none`, `gzip` or `zstd`.
+compression: none
+
+# Sent with each request, such as an API key.
+headers:
+
+# The longest that one request may take.
+timeout: 10s
+
+# A PEM file of the authorities that vouch for the collector.
+certificate:
+
+# A PEM file of the certificate to show the collector, for mutual TLS.
+client_certificate:
+
+# A PEM file of that certificate's private key.
+client_key:
+
+# Whether to export spans.
+traces: true
+
+# Whether to export metrics.
+metrics: true
+
+# The service's name. Unset, it is the program's, or the Python script's or module's.
+service_name:
+
+# Added to the resource, over what was detected.
+resource_attributes:
+
+# The time between exports of metrics.
+metric_interval: 10s
+
+# `cumulative` or `delta` metrics.
+temporality: cumulative
+
+# Spans a second under `auto`. Metrics count every record regardless.
+span_budget: 2000
+
+# The most GPU spans in one trace; at least 16.
+max_spans_per_trace: 2000
+
+# Kernel names with metric series of their own, on each GPU.
+max_kernel_series: 200
+
+# Memory for what the collector has not taken yet; at least 4MiB.
+queue_size: 64MiB
+
+# The longest that the program's exit waits for the last export.
+shutdown_timeout: 2s
+
+# `work` traces calls that launch, copy, wait, allocate or load; `all` adds getters and queries.
+api_calls: work
+
+# The libcupti to load. Unset, it is searched for.
+cupti_path:
+
+# Where to write a recording for `cupti-otel replay`.
+record:
+
+# `off`, `warn` or `debug` messages on stderr.
+log_level: warn

@@ -1,0 +1,172 @@
+//! The one table of settings. An entry's comment is its meaning in the manual and in the example file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::endpoint::{Endpoint, Url};
+use super::kinds::{Choice, Count, FilePath, Size, Switch, Text, Time};
+use super::pairs::{Attribute, Attributes, Header, Headers};
+use super::setting::{AnySetting, Setting, Standard};
+use super::{ApiCalls, Compression, Mode, Protocol, Temporality};
+use crate::guest::log::Level;
+
+macro_rules! settings {
+    ($(#[doc = $meaning:literal] $name:ident: $type:ty = { $($field:ident: $value:expr),* $(,)? })*) => {
+        $(#[doc = $meaning] pub static $name: Setting<$type> =
+            Setting { $($field: $value,)* #[cfg(test)] meaning: $meaning };)*
+        pub static ALL: &[&dyn AnySetting] = &[$(&$name),*];
+    };
+}
+
+settings! {
+    /// Whether to trace at all.
+    ENABLED: bool = {
+        key: "enabled", kind: &Switch, default: true,
+        standard: Standard::OffWhen("OTEL_SDK_DISABLED", "true"),
+    }
+    /// `auto` stays inside its budgets; `full` makes a span of every record.
+    MODE: Mode = {
+        key: "mode", kind: &Choice(&[("auto", Mode::Auto), ("full", Mode::Full)]), default: Mode::Auto,
+        standard: Standard::None,
+    }
+    /// The collector's URL. Unset, it is `http://localhost:4318`, or port 4317 for gRPC.
+    ENDPOINT: Option<Endpoint> = {
+        key: "endpoint", kind: &Url, default: None,
+        standard: Standard::Otlp("ENDPOINT"),
+    }
+    /// `grpc`, `http/protobuf` or `http/json`. Unset, `grpc://` or port 4317 in the endpoint means `grpc`.
+    PROTOCOL: Protocol = {
+        key: "protocol",
+        kind: &Choice(&[
+            ("grpc", Protocol::Grpc),
+            ("http/protobuf", Protocol::HttpProtobuf),
+            ("http/json", Protocol::HttpJson),
+            ("http", Protocol::HttpProtobuf),
+        ]),
+        default: Protocol::HttpProtobuf,
+        standard: Standard::Otlp("PROTOCOL"),
+    }
+    /// `none`, `gzip` or `zstd`.
+    COMPRESSION: Compression = {
+        key: "compression",
+        kind: &Choice(&[("none", Compression::None), ("gzip", Compression::Gzip), ("zstd", Compression::Zstd)]),
+        default: Compression::None,
+        standard: Standard::Otlp("COMPRESSION"),
+    }
+    /// Sent with each request, such as an API key.
+    HEADERS: Vec<Header> = {
+        key: "headers", kind: &Headers, default: Vec::new(),
+        standard: Standard::Otlp("HEADERS"),
+    }
+    /// The longest that one request may take.
+    TIMEOUT: Duration = {
+        key: "timeout", kind: &Time { least: Duration::from_millis(1) }, default: Duration::from_secs(10),
+        standard: Standard::Otlp("TIMEOUT"),
+    }
+    /// A PEM file of the authorities that vouch for the collector.
+    CERTIFICATE: Option<PathBuf> = {
+        key: "certificate", kind: &FilePath, default: None,
+        standard: Standard::Otlp("CERTIFICATE"),
+    }
+    /// A PEM file of the certificate to show the collector, for mutual TLS.
+    CLIENT_CERTIFICATE: Option<PathBuf> = {
+        key: "client_certificate", kind: &FilePath, default: None,
+        standard: Standard::Otlp("CLIENT_CERTIFICATE"),
+    }
+    /// A PEM file of that certificate's private key.
+    CLIENT_KEY: Option<PathBuf> = {
+        key: "client_key", kind: &FilePath, default: None,
+        standard: Standard::Otlp("CLIENT_KEY"),
+    }
+    /// Whether to export spans.
+    TRACES: bool = {
+        key: "traces", kind: &Switch, default: true,
+        standard: Standard::OffWhen("OTEL_TRACES_EXPORTER", "none"),
+    }
+    /// Whether to export metrics.
+    METRICS: bool = {
+        key: "metrics", kind: &Switch, default: true,
+        standard: Standard::OffWhen("OTEL_METRICS_EXPORTER", "none"),
+    }
+    /// The service's name. Unset, it is the program's, or the Python script's or module's.
+    SERVICE_NAME: Option<String> = {
+        key: "service_name", kind: &Text, default: None,
+        standard: Standard::Variable("OTEL_SERVICE_NAME"),
+    }
+    /// Added to the resource, over what was detected.
+    RESOURCE_ATTRIBUTES: Vec<Attribute> = {
+        key: "resource_attributes", kind: &Attributes, default: Vec::new(),
+        standard: Standard::Variable("OTEL_RESOURCE_ATTRIBUTES"),
+    }
+    /// The time between exports of metrics.
+    METRIC_INTERVAL: Duration = {
+        key: "metric_interval", kind: &Time { least: Duration::from_millis(10) }, default: Duration::from_secs(10),
+        standard: Standard::Variable("OTEL_METRIC_EXPORT_INTERVAL"),
+    }
+    /// `cumulative` or `delta` metrics.
+    TEMPORALITY: Temporality = {
+        key: "temporality",
+        kind: &Choice(&[
+            ("cumulative", Temporality::Cumulative),
+            ("delta", Temporality::Delta),
+            ("lowmemory", Temporality::Delta),
+        ]),
+        default: Temporality::Cumulative,
+        standard: Standard::Variable("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE"),
+    }
+    /// Spans a second under `auto`. Metrics count every record regardless.
+    SPAN_BUDGET: u32 = {
+        key: "span_budget", kind: &Count { least: 1 }, default: 2000,
+        standard: Standard::None,
+    }
+    /// The most GPU spans in one trace; at least 16.
+    MAX_SPANS_PER_TRACE: u32 = {
+        key: "max_spans_per_trace", kind: &Count { least: 16 }, default: 2000,
+        standard: Standard::None,
+    }
+    /// Kernel names with metric series of their own, on each GPU.
+    MAX_KERNEL_SERIES: u32 = {
+        key: "max_kernel_series", kind: &Count { least: 1 }, default: 200,
+        standard: Standard::None,
+    }
+    /// Memory for what the collector has not taken yet; at least 4MiB.
+    QUEUE_SIZE: usize = {
+        key: "queue_size", kind: &Size { least: 4 << 20 }, default: 64 << 20,
+        standard: Standard::None,
+    }
+    /// The longest that the program's exit waits for the last export.
+    SHUTDOWN_TIMEOUT: Duration = {
+        key: "shutdown_timeout", kind: &Time { least: Duration::ZERO }, default: Duration::from_secs(2),
+        standard: Standard::None,
+    }
+    /// `work` traces calls that launch, copy, wait, allocate or load; `all` adds getters and queries.
+    API_CALLS: ApiCalls = {
+        key: "api_calls", kind: &Choice(&[("work", ApiCalls::Work), ("all", ApiCalls::All)]), default: ApiCalls::Work,
+        standard: Standard::None,
+    }
+    /// The libcupti to load. Unset, it is searched for.
+    CUPTI_PATH: Option<PathBuf> = {
+        key: "cupti_path", kind: &FilePath, default: None,
+        standard: Standard::None,
+    }
+    /// Where to write a recording for `cupti-otel replay`.
+    RECORD: Option<PathBuf> = {
+        key: "record", kind: &FilePath, default: None,
+        standard: Standard::None,
+    }
+    /// `off`, `warn` or `debug` messages on stderr.
+    LOG_LEVEL: Level = {
+        key: "log_level",
+        kind: &Choice(&[("off", Level::Off), ("warn", Level::Warn), ("debug", Level::Debug), ("warning", Level::Warn)]),
+        default: Level::Warn,
+        standard: Standard::None,
+    }
+}
+
+pub fn find(key: &str) -> Option<&'static dyn AnySetting> {
+    ALL.iter().copied().find(|setting| setting.key() == key)
+}
+
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    ALL.iter().map(|setting| setting.key())
+}
