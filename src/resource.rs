@@ -1,1 +1,0 @@
-//! Names the process that the telemetry comes from.
