@@ -1,0 +1,150 @@
+//! The command line. Values stay text here: the settings table checks them, as it does variables and the file.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::settings::Flags;
+
+const EXAMPLES: &str = "\
+Examples:
+  cupti-otel demo
+  cupti-otel run --endpoint http://localhost:4318 -- python train.py
+  cupti-otel run --record train.rec -- python train.py
+  cupti-otel replay train.rec --endpoint grpc://collector:4317";
+
+const RUN_EXAMPLE: &str = "\
+Example:
+  cupti-otel run --endpoint http://localhost:4318 -- python train.py
+
+The exit status is COMMAND's; 127 if it is missing, 126 if it cannot be run, 2 for a wrong flag or setting.";
+
+/// OpenTelemetry traces and metrics for any CUDA program
+#[derive(Parser)]
+#[command(name = "cupti-otel", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program and trace what it and its child processes do on the GPU
+    #[command(override_usage = "cupti-otel run [OPTIONS] -- COMMAND...", after_help = RUN_EXAMPLE)]
+    Run(RunArgs),
+    /// Trace a small built-in program, or replay a recording of a real one where there is no GPU
+    Demo(DemoArgs),
+    /// Export a recording, on any machine
+    Replay(ReplayArgs),
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    settings: SettingArgs,
+    /// Also write a recording, for `cupti-otel replay`
+    #[arg(long, value_name = "PATH")]
+    record: Option<PathBuf>,
+    /// End with a summary on stderr [default: when stderr is a terminal]
+    #[arg(long, overrides_with = "no_summary")]
+    summary: bool,
+    /// Print no summary
+    #[arg(long)]
+    no_summary: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct DemoArgs {
+    #[command(flatten)]
+    settings: SettingArgs,
+    /// Also write a recording, for `cupti-otel replay`
+    #[arg(long, value_name = "PATH")]
+    record: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ReplayArgs {
+    /// The path that was given to --record
+    pub recording: PathBuf,
+    #[command(flatten)]
+    settings: SettingArgs,
+    /// Keep the recorded times instead of shifting them to the present
+    #[arg(long)]
+    pub original_times: bool,
+}
+
+#[derive(Args)]
+struct SettingArgs {
+    /// The OTLP collector [default: http://localhost:4318]
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<OsString>,
+    /// grpc, http/protobuf or http/json [default: grpc for port 4317, else http/protobuf]
+    #[arg(long)]
+    protocol: Option<OsString>,
+    /// auto stays inside its budgets; full makes a span of every record [default: auto]
+    #[arg(long)]
+    mode: Option<OsString>,
+    /// A YAML file of settings. Flags, CUPTI_OTEL_* and OTEL_* variables override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Command {
+    pub fn flags(&self) -> Flags {
+        let (settings, record) = match self {
+            Self::Run(run) => (&run.settings, run.record.clone()),
+            Self::Demo(demo) => (&demo.settings, demo.record.clone()),
+            Self::Replay(replay) => (&replay.settings, None),
+        };
+        let mut flags = Flags::default();
+        flags.config.clone_from(&settings.config);
+        for (key, value) in [
+            ("endpoint", &settings.endpoint),
+            ("protocol", &settings.protocol),
+            ("mode", &settings.mode),
+            ("record", &record.map(PathBuf::into_os_string)),
+        ] {
+            if let Some(value) = value {
+                flags.set(key, value);
+            }
+        }
+        flags
+    }
+}
+
+impl RunArgs {
+    pub fn wants_summary(&self) -> bool {
+        self.summary || !self.no_summary && io::stderr().is_terminal()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(line: &str) -> RunArgs {
+        match Cli::parse_from(format!("cupti-otel run {line}").split(' ')).command {
+            Command::Run(run) => run,
+            _ => panic!("not run"),
+        }
+    }
+
+    #[test]
+    fn what_follows_the_program_is_the_programs() {
+        for line in ["--mode full -- app --mode x -- -h", "--mode full app --mode x -- -h"] {
+            assert_eq!(run(line).command, ["app", "--mode", "x", "--", "-h"]);
+            assert_eq!(run(line).settings.mode.unwrap(), "full");
+        }
+    }
+
+    #[test]
+    fn the_last_summary_flag_wins() {
+        assert!(run("--no-summary --summary -- app").wants_summary());
+        assert!(!run("--summary --no-summary -- app").wants_summary());
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests in real processes, as one binary so that it is linked once.
+
+mod command;
