@@ -1,3 +1,5 @@
-//! Tests in real processes, as one binary so that it is linked once.
+//! Every integration test, in one binary so that it is linked once.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod command;
+mod support;

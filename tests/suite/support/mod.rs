@@ -1,0 +1,24 @@
+//! Servers, data and helpers that the tests share.
+
+pub mod certificates;
+pub mod port;
+pub mod receiver;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+/// Only a hang takes this long, however busy the machine is.
+pub const HANG: Duration = Duration::from_secs(60);
+
+pub fn hang_deadline() -> Instant {
+    Instant::now() + HANG
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let deadline = hang_deadline();
+    while !done() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
