@@ -1,0 +1,126 @@
+//! Tells the user how export is going: one line when it fails and one when it recovers, for both signals together.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::lock;
+use super::sink::{Failure, FailureKind, Signal};
+use crate::guest::log;
+
+/// A collector that throttles fails and recovers many times a second. This is the least time between two warnings.
+const QUIET_TIME: Duration = Duration::from_secs(60);
+
+pub struct Health(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By signal.
+    errors: [Option<String>; 2],
+    warned_at: Option<Instant>,
+    owes_recovery_line: bool,
+    /// Kept apart from `errors`: it is how Jaeger and Tempo always answer, and no outage.
+    no_metrics_service: Option<String>,
+    advised_on_metrics: bool,
+    /// Until traces get through, a missing metrics service may only mean that the whole URL is wrong.
+    url_in_doubt: bool,
+}
+
+impl Health {
+    pub fn new(sends_otlp_traces: bool) -> Self {
+        Self(Mutex::new(State { url_in_doubt: sends_otlp_traces, ..State::default() }))
+    }
+
+    pub fn report(&self, signal: Signal, destination: &str, result: &Result<(), Failure>) {
+        let lines = lock(&self.0).report(Instant::now(), signal, destination, result);
+        lines.into_iter().flatten().for_each(log::warn);
+    }
+
+    /// The time to exit can run out before any request has had time to fail.
+    pub fn abandoned(&self, spans: u64) {
+        let mut state = lock(&self.0);
+        if spans > 0 && state.errors[Signal::Traces as usize].is_none() {
+            let error = format!("{spans} spans were still undelivered when the time to exit ran out");
+            let line = state.failed(Instant::now(), Signal::Traces, error, "The collector is slow or stalled");
+            drop(state);
+            line.into_iter().for_each(log::warn);
+        }
+    }
+
+    pub fn last_error(&self) -> Option<String> {
+        let state = lock(&self.0);
+        state.errors.iter().chain([&state.no_metrics_service]).flatten().next().cloned()
+    }
+}
+
+impl State {
+    fn report(
+        &mut self,
+        now: Instant,
+        signal: Signal,
+        destination: &str,
+        result: &Result<(), Failure>,
+    ) -> [Option<String>; 2] {
+        let line = match result {
+            Ok(()) => {
+                match signal {
+                    Signal::Traces => self.url_in_doubt = false,
+                    Signal::Metrics => self.no_metrics_service = None,
+                }
+                self.cleared(signal, destination)
+            }
+            Err(Failure { kind: FailureKind::Unsupported, .. }) if signal == Signal::Metrics => {
+                self.no_metrics_service = Some(format!("{destination} takes no metrics"));
+                self.cleared(signal, destination)
+            }
+            Err(Failure { kind, cause }) => {
+                let consequence = if kind.is_retryable() {
+                    "The program runs on, and we keep trying while the queue has room"
+                } else {
+                    "The program runs on, and what is refused is dropped"
+                };
+                self.failed(now, signal, format!("cannot export to {destination}: {cause}"), consequence)
+            }
+        };
+        [line, self.advice_on_metrics()]
+    }
+
+    fn failed(&mut self, now: Instant, signal: Signal, error: String, consequence: &str) -> Option<String> {
+        let error = self.errors[signal as usize].insert(error);
+        if self.owes_recovery_line || self.warned_at.is_some_and(|warned_at| now - warned_at < QUIET_TIME) {
+            return None;
+        }
+        self.warned_at = Some(now);
+        self.owes_recovery_line = true;
+        Some(format!("{error}. {consequence}."))
+    }
+
+    fn cleared(&mut self, signal: Signal, destination: &str) -> Option<String> {
+        self.errors[signal as usize] = None;
+        let recovered = self.errors.iter().all(Option::is_none) && std::mem::take(&mut self.owes_recovery_line);
+        recovered.then(|| format!("export has recovered: {destination} answers again."))
+    }
+
+    fn advice_on_metrics(&mut self) -> Option<String> {
+        let finding = self.no_metrics_service.as_ref().filter(|_| !self.url_in_doubt && !self.advised_on_metrics)?;
+        self.advised_on_metrics = true;
+        Some(format!(
+            "{finding}. Traces are not affected. Set `metrics: false` or OTEL_METRICS_EXPORTER=none, \
+             or send metrics elsewhere with OTEL_EXPORTER_OTLP_METRICS_ENDPOINT."
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flapping_collector_is_mentioned_once_a_minute() {
+        let (mut state, start) = (State::default(), Instant::now());
+        let spoken_at = (0..100).filter(|&second| {
+            let result = if second % 2 == 0 { Err(FailureKind::Busy(None).because("HTTP 429")) } else { Ok(()) };
+            state.report(start + Duration::from_secs(second), Signal::Traces, "there", &result)[0].is_some()
+        });
+        assert_eq!(spoken_at.collect::<Vec<_>>(), [0, 1, 60, 61]);
+    }
+}
