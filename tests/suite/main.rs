@@ -1,5 +1,7 @@
 //! Every integration test, in one binary so that it is linked once.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod collector;
+mod exporter;
 mod command;
 mod support;

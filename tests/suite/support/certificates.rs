@@ -53,6 +53,7 @@ impl Certificates {
 
     pub fn server_config(&self, clients: Clients) -> ServerConfig {
         let certificate = |name| CertificateDer::from_pem_file(self.path(name)).unwrap();
+        #[allow(deprecated, reason = "ring is the provider that the crate is built with")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let mut roots = RootCertStore::empty();
         roots.add(certificate("ca.pem")).unwrap();

@@ -1,8 +1,14 @@
 //! Servers, data and helpers that the tests share.
 
 pub mod certificates;
+pub mod collector;
+#[cfg(feature = "cli")]
+pub mod conformance;
+pub mod export;
 pub mod port;
 pub mod receiver;
+pub mod samples;
+pub mod warnings;
 mod wire;
 
 use std::time::{Duration, Instant};

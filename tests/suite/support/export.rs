@@ -1,0 +1,46 @@
+//! Export settings that point at a test's own server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cupti_otel::internal::exporter::Exporter;
+use cupti_otel::internal::ledger::Ledger;
+use cupti_otel::internal::settings::{Compression, Destination, ExportSettings, Protocol, TlsFiles};
+
+use super::HANG;
+
+pub const PROTOCOLS: [Protocol; 3] = [Protocol::Grpc, Protocol::HttpProtobuf, Protocol::HttpJson];
+pub const COMPRESSIONS: [Compression; 3] = [Compression::None, Compression::Gzip, Compression::Zstd];
+
+/// Both signals to the collector at `url`, uncompressed.
+pub fn settings(url: &str, protocol: Protocol) -> ExportSettings {
+    settings_with(url, protocol, |_| {})
+}
+
+/// The same, with `change` made to both destinations.
+pub fn settings_with(url: &str, protocol: Protocol, change: impl Fn(&mut Destination)) -> ExportSettings {
+    let destination = |path: &str| {
+        let mut destination = Destination {
+            url: format!("{url}{}", if protocol == Protocol::Grpc { "" } else { path }).parse().unwrap(),
+            is_default: false,
+            protocol,
+            compression: Compression::None,
+            headers: http::HeaderMap::new(),
+            timeout: HANG * 2,
+            tls: TlsFiles::default(),
+        };
+        change(&mut destination);
+        Some(destination)
+    };
+    ExportSettings {
+        traces: destination("/v1/traces"),
+        metrics: destination("/v1/metrics"),
+        queue_bytes: 64 << 20,
+        shutdown_timeout: Duration::from_secs(2),
+    }
+}
+
+pub fn start(settings: &ExportSettings) -> (Exporter, Arc<Ledger>) {
+    let ledger = Arc::new(Ledger::default());
+    (Exporter::start(settings, ledger.clone()).unwrap(), ledger)
+}
