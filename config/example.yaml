@@ -62,6 +62,15 @@ span_budget: 2000
 # The most GPU spans in one trace; at least 16.
 max_spans_per_trace: 2000
 
+# Which traces get spans, by OpenTelemetry's names. An unsampled parent never does.
+sampler: parentbased_always_on
+
+# The share of traces that `traceidratio` keeps, from 0 to 1.
+sampler_arg: 1
+
+# When to start collecting: `now`, a delay such as `30s`, `range:NAME:COUNT`, `profiler` or `resume`.
+start: now
+
 # Kernel names with metric series of their own, on each GPU.
 max_kernel_series: 200
 

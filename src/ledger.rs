@@ -48,6 +48,18 @@ impl DropReason {
             Self::Shutdown => "shutdown",
         }
     }
+
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::Backlog => "the program made them faster than they could be read",
+            Self::Cupti => "CUPTI ran out of room for them",
+            Self::UnknownKind => "this version does not know their kind",
+            Self::QueueFull => "the collector did not keep up; raise queue_size, or use --mode auto",
+            Self::Rejected => "the collector refused them",
+            Self::NoCollector => "no collector was listening",
+            Self::Shutdown => "the collector had not taken them by exit; see shutdown_timeout",
+        }
+    }
 }
 
 /// Shared by the pipeline, which sees records, and the exporter, which learns how their spans ended.

@@ -47,6 +47,9 @@ pub struct RunArgs {
     /// Also write a recording, for `cupti-otel replay`
     #[arg(long, value_name = "PATH")]
     record: Option<PathBuf>,
+    /// Skip warm-up: a delay such as 30s, range:NAME:COUNT, profiler or resume [default: now]
+    #[arg(long, value_name = "WHEN")]
+    start: Option<OsString>,
     /// End with a summary on stderr [default: when stderr is a terminal]
     #[arg(long, overrides_with = "no_summary")]
     summary: bool,
@@ -96,10 +99,10 @@ struct SettingArgs {
 
 impl Command {
     pub fn flags(&self) -> Flags {
-        let (settings, record) = match self {
-            Self::Run(run) => (&run.settings, run.record.clone()),
-            Self::Demo(demo) => (&demo.settings, demo.record.clone()),
-            Self::Replay(replay) => (&replay.settings, None),
+        let (settings, record, start) = match self {
+            Self::Run(run) => (&run.settings, run.record.clone(), &run.start),
+            Self::Demo(demo) => (&demo.settings, demo.record.clone(), &None),
+            Self::Replay(replay) => (&replay.settings, None, &None),
         };
         let mut flags = Flags::default();
         flags.config.clone_from(&settings.config);
@@ -107,6 +110,7 @@ impl Command {
             ("endpoint", &settings.endpoint),
             ("protocol", &settings.protocol),
             ("mode", &settings.mode),
+            ("start", start),
             ("record", &record.map(PathBuf::into_os_string)),
         ] {
             if let Some(value) = value {

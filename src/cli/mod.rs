@@ -2,6 +2,9 @@
 
 pub mod args;
 pub mod child;
+mod demo;
+mod library;
+mod replay;
 mod run;
 mod signals;
 
@@ -12,8 +15,11 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use self::args::{Cli, Command};
+use crate::exporter;
 use crate::guest::{Environment, log};
 use crate::settings::Resolution;
+use crate::summary::Summary;
+use crate::summary::render::render;
 
 const FAILURE: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -30,15 +36,28 @@ pub fn main() -> ExitCode {
     };
     log::set_level(settings.log_level);
     warnings.iter().for_each(log::warn);
+    if let Err(error) = exporter::check(&settings.export) {
+        return fail(BAD_USAGE, error);
+    }
     match command {
-        Command::Run(args) => run::run(&args, &flags, &environment),
-        Command::Demo(_) | Command::Replay(_) => fail(FAILURE, "this command is not built yet"),
+        Command::Run(args) => run::run(&args, &settings, &flags, &environment),
+        Command::Demo(_) => demo::demo(settings, &environment),
+        Command::Replay(args) => replay::replay(&args, &settings),
     }
 }
 
-/// Says why the command stops, whatever the log level. If stderr is closed, the status still tells.
-fn fail(status: u8, message: impl Display) -> ExitCode {
+/// Tells the user something, whatever the log level.
+fn say(message: impl Display) {
     let _ = writeln!(io::stderr(), "cupti-otel: {}", log::printable(&message.to_string()));
+}
+
+fn show_summary(summaries: &[Summary]) {
+    let _ = write!(io::stderr(), "\n{}", render(summaries));
+}
+
+/// Says why the command stops. If stderr is closed, the status still tells.
+fn fail(status: u8, message: impl Display) -> ExitCode {
+    say(message);
     ExitCode::from(status)
 }
 

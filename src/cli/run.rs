@@ -1,18 +1,63 @@
 //! `cupti-otel run`.
 
+use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
 use super::args::RunArgs;
-use super::{BAD_USAGE, child, fail};
-use crate::guest::Environment;
-use crate::settings::Flags;
+use super::{BAD_USAGE, FAILURE, child, fail, library, show_summary};
+use crate::c_api::{INJECTION_VARIABLE, is_our_library};
+use crate::guest::{Environment, log};
+use crate::recording;
+use crate::settings::{Flags, Settings};
+use crate::summary::{self, Summary};
 
-pub fn run(args: &RunArgs, flags: &Flags, environment: &Environment) -> ExitCode {
+const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+
+pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Environment) -> ExitCode {
     let Some((program, arguments)) = args.command.split_first() else { return fail(BAD_USAGE, "no command to run") };
     let mut command = Command::new(program);
     command.args(arguments).envs(flags.variables(environment));
+    let other_tool = |variable| environment.get_os(variable).filter(|path| !is_our_library(path));
+    if let Some(tool) = other_tool(INJECTION_VARIABLE) {
+        log::warn(format_args!(
+            "running untraced: {INJECTION_VARIABLE} already names another tool, {}",
+            tool.display()
+        ));
+    }
+    if !settings.enabled || other_tool(INJECTION_VARIABLE).is_some() {
+        return supervise(command, || ());
+    }
+    let library: OsString = match library::find() {
+        Ok(library) => library.into(),
+        Err(error) => return fail(FAILURE, error),
+    };
+    if let Some(Err(error)) = settings.record.as_deref().map(recording::start_afresh) {
+        return fail(BAD_USAGE, error);
+    }
+    command.env(INJECTION_VARIABLE, &library);
+    if other_tool(NVTX_VARIABLE).is_none() {
+        command.env(NVTX_VARIABLE, &library);
+    }
+    let scratch = tempfile::Builder::new().prefix("cupti-otel-").tempdir();
+    let scratch =
+        scratch.map_err(|error| log::warn(format_args!("there will be no summary: {error}. Set TMPDIR"))).ok();
+    if let Some(scratch) = scratch.as_ref().filter(|_| args.wants_summary()) {
+        command.env(summary::FOLDER_VARIABLE, scratch.path());
+    }
+    supervise(command, || {
+        if let Some(scratch) = scratch.filter(|_| args.wants_summary()) {
+            show_summary(&Summary::load_all(scratch.path()));
+        }
+    })
+}
+
+/// `afterwards` is run or dropped first, since passing on a death by signal does not return.
+fn supervise(command: Command, afterwards: impl FnOnce()) -> ExitCode {
     match child::supervise(command) {
-        Ok(ended) => ended.pass_on(),
+        Ok(ended) => {
+            afterwards();
+            ended.pass_on()
+        }
         Err(error) => fail(error.exit_status(), error),
     }
 }

@@ -33,6 +33,7 @@ use self::sdk::SdkSink;
 use self::sink::{Signal, Sink};
 pub use self::tls::tls_config;
 use crate::ledger::Ledger;
+use crate::pipeline;
 use crate::settings::{Destination, ExportSettings};
 
 /// Small, because a cumulative request makes the older ones redundant.
@@ -79,6 +80,7 @@ pub fn check(settings: &ExportSettings) -> Result<(), ExportError> {
 pub struct Exporter {
     spans: Option<Arc<Queue>>,
     metrics: Option<Arc<Queue>>,
+    span_bound: usize,
     ledger: Arc<Ledger>,
     health: Arc<Health>,
     thread: RuntimeThread,
@@ -134,6 +136,7 @@ impl Exporter {
         Ok(Self {
             spans,
             metrics,
+            span_bound: settings.queue_bytes,
             ledger,
             health,
             thread: RuntimeThread::start(pumps)?,
@@ -206,6 +209,20 @@ impl Exporter {
         for queue in self.queues() {
             queue.close();
         }
+    }
+}
+
+impl pipeline::Sink for Arc<Exporter> {
+    fn send_spans(&self, batch: SpanBatch) {
+        Exporter::send_spans(self, batch);
+    }
+
+    fn send_metrics(&self, request: Vec<u8>) {
+        Exporter::send_metrics(self, request);
+    }
+
+    fn free_span_bytes(&self) -> usize {
+        self.span_bound.saturating_sub(self.queued_span_bytes())
     }
 }
 

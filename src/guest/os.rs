@@ -46,6 +46,28 @@ pub fn thread_id() -> u32 {
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
+/// Differs in every process, forked ones too, and in containers that start at the same moment.
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    // SAFETY: the kernel writes at most the given length.
+    unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), bytes.len(), libc::GRND_NONBLOCK) };
+    let fallback = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
+    u64::from_le_bytes(bytes) ^ fallback ^ u64::from(std::process::id()) << 40
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays valid.
+    unsafe { libc::atexit(handler) };
+}
+
+/// This thread's name, padded with zeros.
+pub fn thread_name() -> [u8; 16] {
+    let mut name = [0; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name
+}
+
 /// Puts `errno` back when dropped.
 pub struct KeptErrno(libc::c_int);
 

@@ -1,7 +1,6 @@
 //! Names the process that the telemetry comes from, from its environment and local files alone.
 
 mod container;
-pub mod keys;
 mod program;
 #[cfg(test)]
 mod tests;
@@ -14,6 +13,7 @@ use std::{env, fs, process};
 use serde::{Deserialize, Serialize};
 
 use crate::guest::Environment;
+use crate::semconv;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub fn detect(environment: &Environment) -> Vec<(String, Value)> {
 /// Lays the user's names over what was detected, here or when a recording was made.
 pub fn with_settings(mut detected: Vec<(String, Value)>, settings: &Settings) -> Vec<(String, Value)> {
     let attributes = settings.resource_attributes.iter().map(|(key, text)| (key.as_str(), text));
-    for (key, text) in attributes.chain(settings.service_name.iter().map(|name| (keys::SERVICE_NAME, name))) {
+    for (key, text) in attributes.chain(settings.service_name.iter().map(|name| (semconv::SERVICE_NAME, name))) {
         match (detected.iter_mut().find(|(known, _)| known == key), text.parse()) {
             (Some((_, Value::Int(value))), Ok(number)) => *value = number,
             (Some((_, value)), _) => *value = Value::Text(text.clone()),
@@ -54,28 +54,28 @@ fn detect_under(root: &Path, environment: &Environment) -> Vec<(String, Value)> 
     let container::Placement { container_id, pod_name, pod_uid, namespace, node } =
         container::detect(root, environment, host.as_deref());
     let texts = [
-        (keys::SERVICE_NAME, Some(service)),
-        (keys::SERVICE_INSTANCE_ID, Some(random_uuid())),
-        (keys::PROCESS_EXECUTABLE_NAME, executable),
-        (keys::HOST_NAME, host),
-        (keys::HOST_ARCH, Some(architecture().to_owned())),
-        (keys::OS_TYPE, Some(env::consts::OS.to_owned())),
-        (keys::CONTAINER_ID, container_id),
-        (keys::K8S_POD_NAME, pod_name),
-        (keys::K8S_POD_UID, pod_uid),
-        (keys::K8S_NAMESPACE_NAME, namespace),
-        (keys::K8S_NODE_NAME, node),
-        (keys::TELEMETRY_SDK_NAME, Some(env!("CARGO_PKG_NAME").to_owned())),
-        (keys::TELEMETRY_SDK_LANGUAGE, Some("rust".to_owned())),
-        (keys::TELEMETRY_SDK_VERSION, Some(env!("CARGO_PKG_VERSION").to_owned())),
+        (semconv::SERVICE_NAME, Some(service)),
+        (semconv::SERVICE_INSTANCE_ID, Some(random_uuid())),
+        (semconv::PROCESS_EXECUTABLE_NAME, executable),
+        (semconv::HOST_NAME, host),
+        (semconv::HOST_ARCH, Some(architecture().to_owned())),
+        (semconv::OS_TYPE, Some(env::consts::OS.to_owned())),
+        (semconv::CONTAINER_ID, container_id),
+        (semconv::K8S_POD_NAME, pod_name),
+        (semconv::K8S_POD_UID, pod_uid),
+        (semconv::K8S_NAMESPACE_NAME, namespace),
+        (semconv::K8S_NODE_NAME, node),
+        (semconv::TELEMETRY_SDK_NAME, Some(env!("CARGO_PKG_NAME").to_owned())),
+        (semconv::TELEMETRY_SDK_LANGUAGE, Some("rust".to_owned())),
+        (semconv::TELEMETRY_SDK_VERSION, Some(env!("CARGO_PKG_VERSION").to_owned())),
     ];
     let [rank, local_rank, world_size] = place_in_job(environment);
     let numbers = [
-        (keys::PROCESS_PID, Some(process::id())),
-        (keys::PROCESS_PARENT_PID, Some(std::os::unix::process::parent_id())),
-        (keys::GPU_JOB_RANK, rank),
-        (keys::GPU_JOB_LOCAL_RANK, local_rank),
-        (keys::GPU_JOB_WORLD_SIZE, world_size),
+        (semconv::PROCESS_PID, Some(process::id())),
+        (semconv::PROCESS_PARENT_PID, Some(std::os::unix::process::parent_id())),
+        (semconv::GPU_JOB_RANK, rank),
+        (semconv::GPU_JOB_LOCAL_RANK, local_rank),
+        (semconv::GPU_JOB_WORLD_SIZE, world_size),
     ];
     let texts = texts.map(|(key, text)| (key, text.map(Value::Text)));
     let numbers = numbers.map(|(key, number)| (key, number.map(|number| Value::Int(number.into()))));
@@ -99,7 +99,7 @@ fn architecture() -> &'static str {
 }
 
 /// `RandomState` is seeded by the kernel. A forked child inherits the seed, so the pid and the time go in too.
-fn random_uuid() -> String {
+pub fn random_uuid() -> String {
     let [high, low] = [(); 2].map(|()| RandomState::new().hash_one((process::id(), SystemTime::now())));
     let (high, low) = (high & !0xf000 | 0x4000, low >> 2 | 1 << 63); // version 4, variant 1
     let hex = format!("{high:016x}{low:016x}");

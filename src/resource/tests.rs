@@ -29,11 +29,11 @@ impl Detected {
 #[test]
 fn this_process_is_described() {
     let [first, second] = [(); 2].map(|()| Detected(detect(&Environment::default())));
-    assert_eq!(first.get(keys::PROCESS_PID), Some(&Value::Int(process::id().into())));
-    assert_eq!(first.text(keys::PROCESS_EXECUTABLE_NAME), env::current_exe().unwrap().file_name().unwrap().to_str());
-    let id = first.text(keys::SERVICE_INSTANCE_ID).unwrap();
+    assert_eq!(first.get(semconv::PROCESS_PID), Some(&Value::Int(process::id().into())));
+    assert_eq!(first.text(semconv::PROCESS_EXECUTABLE_NAME), env::current_exe().unwrap().file_name().unwrap().to_str());
+    let id = first.text(semconv::SERVICE_INSTANCE_ID).unwrap();
     assert!(id.len() == 36 && &id[13..15] == "-4" && "89ab".contains(&id[19..20]), "{id}");
-    assert_ne!(second.text(keys::SERVICE_INSTANCE_ID), Some(id));
+    assert_ne!(second.text(semconv::SERVICE_INSTANCE_ID), Some(id));
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn the_service_is_named_after_the_program_or_script() {
         ("worker --url=a/s3cret", "unknown_service"),
     ] {
         let detected = Detected::from(&[("proc/self/cmdline", &(command_line.replace('|', "\0") + "\0"))], &[]);
-        assert_eq!(detected.text(keys::SERVICE_NAME), Some(name));
+        assert_eq!(detected.text(semconv::SERVICE_NAME), Some(name));
         assert!(!format!("{:?}", detected.0).contains("s3cret"));
     }
 }
@@ -62,7 +62,7 @@ fn a_spawned_python_worker_takes_its_parents_name() {
         ("proc/self/status", "Pid:\t8\nPPid:\t7\n"),
         ("proc/7/cmdline", "python\0serve.py\0"),
     ];
-    assert_eq!(Detected::from(&files, &[]).text(keys::SERVICE_NAME), Some("serve.py"));
+    assert_eq!(Detected::from(&files, &[]).text(semconv::SERVICE_NAME), Some("serve.py"));
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn the_container_is_found_under_either_cgroup_version() {
         ("proc/self/mountinfo", mount("/etc/hostname"), Some(ID)),
         ("proc/self/mountinfo", mount("/seen/from/the/host"), None),
     ] {
-        assert_eq!(Detected::from(&[(file, &text)], &[]).text(keys::CONTAINER_ID), id, "{text}");
+        assert_eq!(Detected::from(&[(file, &text)], &[]).text(semconv::CONTAINER_ID), id, "{text}");
     }
 }
 
@@ -83,8 +83,14 @@ fn the_container_is_found_under_either_cgroup_version() {
 fn the_pod_is_found_from_files_and_better_from_variables() {
     let pod = |files: &[_], variables: &[_]| {
         let detected = Detected::from(files, variables);
-        [keys::K8S_POD_NAME, keys::K8S_NAMESPACE_NAME, keys::K8S_POD_UID, keys::K8S_NODE_NAME, keys::CONTAINER_ID]
-            .map(|key| detected.text(key).unwrap_or("").to_owned())
+        [
+            semconv::K8S_POD_NAME,
+            semconv::K8S_NAMESPACE_NAME,
+            semconv::K8S_POD_UID,
+            semconv::K8S_NODE_NAME,
+            semconv::CONTAINER_ID,
+        ]
+        .map(|key| detected.text(key).unwrap_or("").to_owned())
     };
     let cgroup = format!("0::/kubepods.slice/kubepods-burstable-pod{}.slice/crio-{ID}.scope", UID.replace('-', "_"));
     let files = [
@@ -107,7 +113,8 @@ fn the_pod_is_found_from_files_and_better_from_variables() {
 fn the_innermost_launcher_gives_the_rank() {
     let place = |variables: &[_]| {
         let detected = Detected::from(&[], variables);
-        [keys::GPU_JOB_RANK, keys::GPU_JOB_LOCAL_RANK, keys::GPU_JOB_WORLD_SIZE].map(|key| detected.get(key).cloned())
+        [semconv::GPU_JOB_RANK, semconv::GPU_JOB_LOCAL_RANK, semconv::GPU_JOB_WORLD_SIZE]
+            .map(|key| detected.get(key).cloned())
     };
     let int = |number| Some(Value::Int(number));
     let variables =
@@ -124,7 +131,7 @@ fn the_users_names_win() {
     let settings = Settings::resolve(&variables.into_iter().collect()).unwrap();
     let detected = Detected::from(&[], &[]).0;
     let merged = Detected(with_settings(detected.clone(), &settings));
-    assert_eq!((merged.text(keys::SERVICE_NAME), merged.text("team")), (Some("named"), Some("8")));
-    assert_eq!(merged.get(keys::PROCESS_PID), Some(&Value::Int(7)));
+    assert_eq!((merged.text(semconv::SERVICE_NAME), merged.text("team")), (Some("named"), Some("8")));
+    assert_eq!(merged.get(semconv::PROCESS_PID), Some(&Value::Int(7)));
     assert_eq!(merged.0.len(), detected.len() + 1);
 }

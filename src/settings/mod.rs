@@ -15,6 +15,7 @@ mod model;
 mod pairs;
 mod resolve;
 mod resolver;
+mod sampling;
 mod setting;
 mod table;
 #[cfg(test)]

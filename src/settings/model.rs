@@ -23,6 +23,24 @@ pub struct Settings {
 pub struct SourceSettings {
     pub api_calls: ApiCalls,
     pub cupti_path: Option<PathBuf>,
+    pub start: Start,
+}
+
+/// When collection starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Start {
+    Now,
+    /// This long after CUDA starts.
+    Delay(Duration),
+    /// Once this many NVTX ranges of this name have ended.
+    Ranges {
+        name: String,
+        count: u32,
+    },
+    /// At each `cudaProfilerStart`, until `cudaProfilerStop`.
+    Profiler,
+    /// When the program calls `resume`.
+    Resume,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +61,15 @@ pub struct PipelineSettings {
     pub max_kernel_series: u32,
     pub metric_interval: Duration,
     pub temporality: Temporality,
+    pub sampler: Sampler,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampler {
+    /// Whether a sampled parent is enough.
+    pub follows_parent: bool,
+    /// The share of the other traces that get spans.
+    pub ratio: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

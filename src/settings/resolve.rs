@@ -54,6 +54,7 @@ fn assemble(resolver: &mut Resolver) -> Settings {
         source: SourceSettings {
             api_calls: resolver.get(&table::API_CALLS),
             cupti_path: resolver.get(&table::CUPTI_PATH),
+            start: resolver.get(&table::START),
         },
         pipeline: PipelineSettings {
             mode: resolver.get(&table::MODE),
@@ -62,6 +63,7 @@ fn assemble(resolver: &mut Resolver) -> Settings {
             max_kernel_series: resolver.get(&table::MAX_KERNEL_SERIES),
             metric_interval: resolver.get(&table::METRIC_INTERVAL),
             temporality: resolver.get(&table::TEMPORALITY),
+            sampler: resolver.get(&table::SAMPLER).with_ratio(resolver.get(&table::SAMPLER_ARG)),
         },
         export: ExportSettings {
             traces: resolver.get(&table::TRACES).then(|| destination::resolve(resolver, Signal::Traces)).flatten(),

@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::endpoint::{Endpoint, Url};
 use super::kinds::{Choice, Count, FilePath, Size, Switch, Text, Time};
 use super::pairs::{Attribute, Attributes, Header, Headers};
+use super::sampling::{Ratio, SamplerName, Samplers, StartCondition};
 use super::setting::{AnySetting, Setting, Standard};
-use super::{ApiCalls, Compression, Mode, Protocol, Temporality};
+use super::{ApiCalls, Compression, Mode, Protocol, Start, Temporality};
 use crate::guest::log::Level;
 
 macro_rules! settings {
@@ -122,6 +123,21 @@ settings! {
     /// The most GPU spans in one trace; at least 16.
     MAX_SPANS_PER_TRACE: u32 = {
         key: "max_spans_per_trace", kind: &Count { least: 16 }, default: 2000,
+        standard: Standard::None,
+    }
+    /// Which traces get spans, by OpenTelemetry's names. An unsampled parent never does.
+    SAMPLER: SamplerName = {
+        key: "sampler", kind: &Samplers, default: SamplerName::DEFAULT,
+        standard: Standard::Variable("OTEL_TRACES_SAMPLER"),
+    }
+    /// The share of traces that `traceidratio` keeps, from 0 to 1.
+    SAMPLER_ARG: f64 = {
+        key: "sampler_arg", kind: &Ratio, default: 1.0,
+        standard: Standard::Variable("OTEL_TRACES_SAMPLER_ARG"),
+    }
+    /// When to start collecting: `now`, a delay such as `30s`, `range:NAME:COUNT`, `profiler` or `resume`.
+    START: Start = {
+        key: "start", kind: &StartCondition, default: Start::Now,
         standard: Standard::None,
     }
     /// Kernel names with metric series of their own, on each GPU.

@@ -2,6 +2,6 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod collector;
-mod exporter;
 mod command;
+mod exporter;
 mod support;

@@ -1,0 +1,99 @@
+/* Tells cupti-otel which span a thread is in, so that its GPU work appears under that span.
+ *
+ * Include this header and link with -ldl. There is nothing else to link: the functions find the library that
+ * `cupti-otel run` injects, and do nothing when the program runs without it. Any thread may call them at any time,
+ * before CUDA starts too.
+ *
+ * SPDX-License-Identifier: Apache-2.0 */
+#ifndef CUPTI_OTEL_H
+#define CUPTI_OTEL_H
+
+#include <dlfcn.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A span. The first 26 bytes are laid out as the record of OpenTelemetry's thread-context proposal. */
+typedef struct {
+  uint8_t trace_id[16];
+  uint8_t span_id[8];
+  uint8_t valid; /* 1 if the ids are set */
+  uint8_t flags; /* W3C trace flags: bit 0 is "sampled" */
+  uint8_t reserved[2];
+  uint32_t step; /* in a thread's own context: the step that it works for, or 0 */
+} cupti_otel_context;
+
+/* A request in a step. Requests share the step's GPU time by weight. One with no valid span still takes its share. */
+typedef struct {
+  cupti_otel_context request;
+  double weight;
+} cupti_otel_member;
+
+/* Later releases only add to the end. */
+typedef struct {
+  size_t size;
+  /* The calling thread's context, read at each of its CUDA calls. Only that thread may write it, until it ends. */
+  cupti_otel_context *(*thread_context)(void);
+  /* Returns once collection is on (nonzero) or off, or after a second. */
+  void (*set_collecting)(int on);
+  /* Sends all finished GPU work. Returns 1 if the collector took it in time. */
+  int (*flush)(uint32_t timeout_ms);
+  /* Returns the id to put in `step` of each thread that launches for the step. It is 0 while paused. */
+  uint32_t (*start_step)(const char *name, size_t name_length, const cupti_otel_member *members, size_t count);
+  void (*end_step)(uint32_t step);
+  /* The request will be in no more steps, so its summary span can be sent. */
+  void (*end_request)(const cupti_otel_context *request);
+  /* Call with 1 before and 0 after a PyTorch backward pass, whose launches then get this thread's span. */
+  void (*backward)(int starts);
+} cupti_otel_api;
+
+/* The injected library's functions, or NULL. Keep the pointer where speed matters. */
+static inline const cupti_otel_api *cupti_otel(void) {
+  static const cupti_otel_api none = {0, NULL, NULL, NULL, NULL, NULL, NULL, NULL};
+  static const cupti_otel_api *known;
+  const cupti_otel_api *api = __atomic_load_n(&known, __ATOMIC_ACQUIRE);
+  if (!api) {
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    const char *name = path && strrchr(path, '/') ? strrchr(path, '/') : path;
+    /* Another tool's library is not ours to load. */
+    void *library = name && (strstr(name, "cupti_otel") || strstr(name, "cupti-otel")) ? dlopen(path, RTLD_LAZY) : NULL;
+    void *symbol = library ? dlsym(library, "cupti_otel_get_api") : NULL;
+    const cupti_otel_api *(*get)(void);
+    memcpy(&get, &symbol, sizeof get);
+    api = get ? get() : &none;
+    __atomic_store_n(&known, api, __ATOMIC_RELEASE);
+  }
+  return api->size ? api : NULL;
+}
+
+/* GPU work that this thread launches from now on belongs to this span. */
+static inline void cupti_otel_set_span(const uint8_t trace_id[16], const uint8_t span_id[8], uint8_t flags) {
+  if (!cupti_otel()) return;
+  cupti_otel_context *context = cupti_otel()->thread_context();
+  memcpy(context->trace_id, trace_id, sizeof context->trace_id);
+  memcpy(context->span_id, span_id, sizeof context->span_id);
+  context->flags = flags;
+  context->valid = 1;
+}
+
+static inline void cupti_otel_clear_span(void) {
+  if (cupti_otel()) cupti_otel()->thread_context()->valid = 0;
+}
+
+static inline void cupti_otel_pause(void) {
+  if (cupti_otel()) cupti_otel()->set_collecting(0);
+}
+
+static inline void cupti_otel_resume(void) {
+  if (cupti_otel()) cupti_otel()->set_collecting(1);
+}
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,22 @@
+//! What a Rust program uses. With no GPU, or no tracing, it all does nothing.
+
+mod builder;
+mod context;
+mod layer;
+mod step;
+
+pub use self::builder::{Builder, Error, Tracing};
+pub use self::context::{Entered, enter};
+pub use self::layer::{ContextLayer, layer};
+pub use self::step::{Step, request_finished};
+use crate::c_api::Api;
+
+/// Stops collecting, in the whole process. Work that was launched before is still exported.
+pub fn pause() {
+    (Api::active().set_collecting)(0);
+}
+
+/// Starts collecting, whatever the `start` setting says. The caller's next launch is collected.
+pub fn resume() {
+    (Api::active().set_collecting)(1);
+}

@@ -1,0 +1,61 @@
+//! `cupti-otel demo`: a small traced program where there is a GPU, and a recording of a real one elsewhere.
+
+mod own_spans;
+mod program;
+
+use std::error::Error;
+use std::process::ExitCode;
+
+use self::own_spans::OwnSpans;
+use super::replay::{conclude, export};
+use super::{BAD_USAGE, FAILURE, fail, say};
+use crate::Builder;
+use crate::guest::Environment;
+use crate::recording::{self, Recording};
+use crate::replay::shift_to_present;
+use crate::settings::Settings;
+
+/// Made by `examples/gpt2.py`.
+const RECORDING: &[u8] = include_bytes!("gpt2.rec");
+const SERVICE: &str = "cupti-otel-demo";
+
+pub fn demo(mut settings: Settings, environment: &Environment) -> ExitCode {
+    own_spans::hide_standard_variables(environment);
+    settings.service_name.get_or_insert_with(|| SERVICE.to_owned());
+    if let Some(Err(error)) = settings.record.as_deref().map(recording::start_afresh) {
+        return fail(BAD_USAGE, error);
+    }
+    let attempt = || match program::missing_gpu() {
+        Some(cause) => replay(cause, &settings),
+        None => trace_live(&settings, environment),
+    };
+    attempt().unwrap_or_else(|error| fail(FAILURE, error))
+}
+
+fn trace_live(settings: &Settings, environment: &Environment) -> Result<ExitCode, Box<dyn Error>> {
+    let tracing = Builder::new().start_with(settings.clone(), environment)?;
+    if !tracing.is_active() {
+        return replay("this machine's GPU cannot be traced", settings);
+    }
+    say("tracing a small program on this machine's GPU");
+    let own_spans = OwnSpans::default();
+    own_spans.collect_from(program::run).map_err(|error| format!("the demo's CUDA program failed: {error}"))?;
+    let summary = tracing.finish();
+    // If the collector took none of the GPU's spans, the summary says why.
+    if summary.as_ref().is_none_or(|summary| summary.export.spans_accepted > 0) {
+        own_spans.send(settings).map_err(|error| format!("the demo's own spans could not be sent: {error}"))?;
+    }
+    Ok(summary.map_or(ExitCode::SUCCESS, |summary| conclude(&[summary])))
+}
+
+fn replay(cause: &str, settings: &Settings) -> Result<ExitCode, Box<dyn Error>> {
+    say(format_args!(
+        "{cause}, so this replays a recording: GPT-2 training and generating under PyTorch on a real GPU"
+    ));
+    if let Some(path) = &settings.record {
+        std::fs::write(path, RECORDING).map_err(|error| format!("{} cannot be written: {error}", path.display()))?;
+    }
+    let mut recording = Recording::from_bytes("the demo's recording", RECORDING)?;
+    let shift = shift_to_present(&recording);
+    Ok(export(&mut recording, settings, shift))
+}

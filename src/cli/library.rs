@@ -1,0 +1,29 @@
+//! Finds the library for `run` to inject.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::c_api::is_our_library;
+
+const FILE_NAME: &str = "libcupti_otel.so";
+
+#[derive(Debug, thiserror::Error)]
+pub enum LibraryError {
+    #[error("cannot tell where this command is installed: {0}")]
+    Command(#[from] io::Error),
+    #[error("{FILE_NAME} is not in {}. Put it there: this build of the command cannot stand in for it", .0.display())]
+    Missing(PathBuf),
+}
+
+/// The command itself where it was linked to be loadable (see `build.rs`), for then the two cannot be out of step.
+pub fn find() -> Result<PathBuf, LibraryError> {
+    let command = std::env::current_exe()?;
+    let folder = command.parent().unwrap_or(&command).to_owned();
+    let beside =
+        [folder.join(FILE_NAME), folder.join("../lib").join(FILE_NAME)].into_iter().find(|path| path.is_file());
+    // Under another name it is still traced, but programs cannot find it to pass their spans.
+    let (preferred, last) =
+        if is_our_library(command.as_os_str()) { (Some(command), None) } else { (None, Some(command)) };
+    let loadable = |command: Option<PathBuf>| command.filter(|_| cfg!(command_is_library));
+    loadable(preferred).or(beside).or(loadable(last)).ok_or(LibraryError::Missing(folder))
+}

@@ -1,0 +1,156 @@
+//! Whether to collect: what the program has asked for, and what the control thread has made so.
+//!
+//! Any thread may ask. Only the control thread touches CUPTI's switches, so threads that race to start start it once.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use crate::event::Time;
+use crate::settings::Start;
+
+/// Switching takes well under a millisecond. This is for a control thread that is stuck inside CUPTI.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stop {
+    Exit,
+    /// The program runs on without us.
+    Shutdown,
+}
+
+/// What the control thread is to do.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Requests {
+    /// `None` until the program or the start condition has spoken.
+    pub collect: Option<bool>,
+    /// The number of the latest flush that was asked for.
+    pub flush: u64,
+    pub stop: Option<Stop>,
+    has_control_thread: bool,
+}
+
+static REQUESTS: Mutex<Requests> =
+    Mutex::new(Requests { collect: None, flush: 0, stop: None, has_control_thread: false });
+static CHANGED: Condvar = Condvar::new();
+static START: OnceLock<Start> = OnceLock::new();
+static RANGES_ENDED: AtomicU32 = AtomicU32::new(0);
+static IS_ON: AtomicBool = AtomicBool::new(false);
+/// When records were last switched off, or `i64::MAX` while they may be on.
+static RECORDS_OFF: AtomicI64 = AtomicI64::new(0);
+
+fn requests() -> MutexGuard<'static, Requests> {
+    REQUESTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn request<T>(change: impl FnOnce(&mut Requests) -> T) -> T {
+    let result = change(&mut requests());
+    CHANGED.notify_all();
+    result
+}
+
+pub fn configure(start: &Start) {
+    START.get_or_init(|| start.clone());
+}
+
+#[inline]
+pub fn is_on() -> bool {
+    IS_ON.load(Ordering::Relaxed)
+}
+
+pub fn records_may_be_on(since: Time) -> bool {
+    RECORDS_OFF.load(Ordering::Acquire) >= since.0
+}
+
+/// Returns once it holds, so that the caller's next launch is on the right side.
+pub fn set(on: bool) {
+    request(|requests| requests.collect = Some(on));
+    let is_pending =
+        |requests: &mut Requests| requests.has_control_thread && requests.collect == Some(on) && is_on() != on;
+    drop(CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending));
+}
+
+pub fn profiler_switched(on: bool) {
+    if START.get() == Some(&Start::Profiler) {
+        set(on);
+    }
+}
+
+/// Whether the end of a range with this name counts towards the start.
+#[inline]
+pub fn is_awaited_range(name: &[u8]) -> bool {
+    matches!(START.get(), Some(Start::Ranges { name: awaited, count })
+        if RANGES_ENDED.load(Ordering::Relaxed) < *count && awaited.as_bytes() == name)
+}
+
+pub fn awaited_range_ended() {
+    let ended = RANGES_ENDED.fetch_add(1, Ordering::Relaxed).saturating_add(1);
+    if matches!(START.get(), Some(Start::Ranges { count, .. }) if ended == *count) && requests().collect.is_none() {
+        set(true);
+    }
+}
+
+pub fn request_flush() -> u64 {
+    request(|requests| {
+        requests.flush += 1;
+        requests.flush
+    })
+}
+
+pub fn request_stop(stop: Stop) {
+    request(|requests| _ = requests.stop.get_or_insert(stop));
+}
+
+/// The control thread's side.
+pub struct Owner {
+    seen: Requests,
+    /// When collection starts if nobody says otherwise.
+    automatic: Time,
+}
+
+impl Owner {
+    pub fn take(now: Time) -> Self {
+        let automatic = match START.get() {
+            None | Some(Start::Now) => Time(0),
+            Some(Start::Delay(delay)) => now + *delay,
+            Some(Start::Profiler | Start::Resume | Start::Ranges { .. }) => Time::MAX,
+        };
+        let seen = request(|requests| {
+            requests.has_control_thread = true;
+            *requests
+        });
+        Self { seen: Requests { flush: 0, stop: None, ..seen }, automatic }
+    }
+
+    /// Waits for a new request, for the start's delay or for `longest`.
+    pub fn wait(&mut self, longest: Duration) -> Requests {
+        let until_start = Duration::from_nanos(self.automatic.nanos_since(Time::now()));
+        let longest = if until_start.is_zero() { longest } else { longest.min(until_start) };
+        let waited = CHANGED.wait_timeout_while(requests(), longest, |requests| *requests == self.seen);
+        self.seen = *waited.unwrap_or_else(PoisonError::into_inner).0;
+        self.seen
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.seen.collect.unwrap_or_else(|| self.automatic <= Time::now())
+    }
+
+    /// Records are on for the whole time that calls count, and a little longer at both ends.
+    pub fn switch<E>(&self, on: bool, switch_records: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        if on {
+            RECORDS_OFF.store(i64::MAX, Ordering::Release);
+            switch_records()?;
+            request(|_| IS_ON.store(true, Ordering::Relaxed));
+        } else {
+            request(|_| IS_ON.store(false, Ordering::Relaxed));
+            switch_records()?;
+            RECORDS_OFF.store(Time::now().0, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Nobody need wait for a switch any more.
+    pub fn resign(&self) {
+        request(|requests| requests.has_control_thread = false);
+    }
+}

@@ -1,0 +1,172 @@
+//! The one owner of CUPTI's process-wide switches, and the source of the pipeline's time.
+//!
+//! It has a thread of its own, so that a flush that is stuck inside CUPTI does not stop the worker.
+
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use super::abi;
+use super::callbacks::{self, Hooks};
+use super::clock::Reading;
+use super::collection::{self, Owner, Stop};
+use super::error::SourceError;
+use super::foreign_context::Finder;
+use super::health::{self, Health};
+use super::inbox::Inbox;
+use super::library::Subscription;
+use crate::event::{Event, SourceState, Time, Watermark};
+use crate::guest::log;
+
+/// A flush takes about 0.3 ms, and is how partly filled buffers come back.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
+const WORK_RECORDS: [u32; 4] = [
+    abi::ACTIVITY_KIND_CONCURRENT_KERNEL,
+    abi::ACTIVITY_KIND_MEMCPY,
+    abi::ACTIVITY_KIND_MEMCPY2,
+    abi::ACTIVITY_KIND_MEMSET,
+];
+
+const RESOURCE_CALLBACKS: [u32; 3] = [
+    abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING,
+    abi::CBID_RESOURCE_MODULE_LOADED,
+    abi::CBID_RESOURCE_GRAPHNODE_CREATED,
+];
+
+/// What one flush has established.
+pub struct Tick {
+    pub mark: Watermark,
+    pub reading: Option<Reading>,
+    pub dropped: u64,
+    /// The number of the latest flush that the program had asked for.
+    pub flush: u64,
+    pub is_last: bool,
+}
+
+pub struct Control {
+    /// `None` when CUPTI is not ours to call.
+    hooks: Option<(&'static Hooks, Subscription)>,
+    owner: Owner,
+    finder: Finder,
+    pub state: SourceState,
+}
+
+impl Control {
+    /// Keeps time for a pipeline that has only its state to report.
+    pub fn idle(state: SourceState) -> Self {
+        let owner = Owner::take(Time::now());
+        owner.resign();
+        Self { hooks: None, owner, finder: Finder::default(), state }
+    }
+
+    /// Subscribes before anything else, so that another tool's settings are left as they are.
+    pub fn attach(hooks: &'static Hooks) -> Result<Self, SourceError> {
+        let cupti = &hooks.cupti;
+        let subscription = cupti.subscribe(callbacks::on_callback)?;
+        let (owner, finder) = (Owner::take(Time::now()), Finder::default());
+        let mut control = Self { hooks: Some((hooks, subscription)), owner, finder, state: SourceState::Paused };
+        control.set_up(hooks, subscription).inspect_err(|_| control.detach())?;
+        Ok(control)
+    }
+
+    fn set_up(&mut self, hooks: &Hooks, subscription: Subscription) -> Result<(), SourceError> {
+        let cupti = &hooks.cupti;
+        self.finder.look();
+        cupti.register_buffers(callbacks::on_buffer_requested, callbacks::on_buffer_completed)?;
+        for id in RESOURCE_CALLBACKS {
+            cupti.enable_callback(subscription, abi::CB_DOMAIN_RESOURCE, id)?;
+        }
+        // Old releases lack the state domain, and retire ids whose names they keep.
+        let optional = hooks.catalog.callbacks().chain([(abi::CB_DOMAIN_STATE, abi::CBID_STATE_FATAL_ERROR)]);
+        let (enabled, refused): (Vec<_>, Vec<_>) =
+            optional.map(|(domain, id)| cupti.enable_callback(subscription, domain, id)).partition(Result::is_ok);
+        if refused.len() > enabled.len() {
+            return refused.into_iter().collect();
+        }
+        // Stays on through a pause, or the amount of memory held would be wrong after it.
+        if let Err(error) = cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, true) {
+            log::debug(format_args!("allocations will not be counted: {error}"));
+        }
+        if self.owner.is_wanted() {
+            self.switch(true)?;
+            self.state = SourceState::Tracing;
+        }
+        Ok(())
+    }
+
+    fn switch(&self, on: bool) -> Result<(), SourceError> {
+        let Some((hooks, _)) = self.hooks else { return Ok(()) };
+        self.owner.switch(on, || WORK_RECORDS.iter().try_for_each(|&kind| hooks.cupti.set_records(kind, on)))
+    }
+
+    /// Gives CUPTI up. Never `cuptiFinalize`: on 13.5 it stops a live graph's later launches from running.
+    pub fn detach(&mut self) {
+        if let Some((hooks, subscription)) = self.hooks.take().filter(|_| health::get() != Health::CuptiFailed) {
+            for kind in WORK_RECORDS.into_iter().chain([abi::ACTIVITY_KIND_MEMORY2]) {
+                _ = hooks.cupti.set_records(kind, false);
+            }
+            _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);
+            _ = hooks.cupti.unsubscribe(subscription);
+        }
+        self.owner.resign();
+    }
+
+    pub fn run(mut self, ticks: &Sender<Tick>) {
+        let (mut flushed, mut flush) = (Instant::now(), 0);
+        loop {
+            let requests = self.owner.wait(FLUSH_INTERVAL.saturating_sub(flushed.elapsed()));
+            if let Some(stop) = requests.stop {
+                // At exit nothing is worth the risk of one more call.
+                if stop == Stop::Shutdown {
+                    self.detach();
+                }
+                _ = ticks.send(self.flush(requests.flush, true));
+                return self.owner.resign();
+            }
+            self.follow_requests();
+            if flushed.elapsed() >= FLUSH_INTERVAL || requests.flush != flush {
+                (flushed, flush) = (Instant::now(), requests.flush);
+                if ticks.send(self.flush(flush, false)).is_err() {
+                    return self.detach();
+                }
+                self.finder.look();
+            }
+        }
+    }
+
+    fn follow_requests(&mut self) {
+        if self.hooks.is_none() {
+            return;
+        }
+        let wanted = self.owner.is_wanted();
+        if health::get() == Health::Well && wanted != collection::is_on() {
+            // Before the switch, so that it comes before whatever the waiting thread does next.
+            announce(if wanted { SourceState::Tracing } else { SourceState::Paused });
+            self.switch(wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
+        }
+        if matches!(health::get(), Health::Failed | Health::CuptiFailed) {
+            announce(SourceState::Failed);
+            self.detach();
+        }
+    }
+
+    fn flush(&self, flush: u64, is_last: bool) -> Tick {
+        let now = Time::now();
+        let mut tick = Tick { mark: Watermark { now, settled: now }, reading: None, dropped: 0, flush, is_last };
+        if let Some((hooks, _)) = self.hooks.filter(|_| health::get() != Health::CuptiFailed) {
+            // A forced flush returns running kernels untimed, and never again. So only the last one is forced.
+            if let Err(error) = hooks.cupti.flush(if is_last { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 }) {
+                log::debug(error);
+            }
+            tick.mark.settled = now.min(hooks.buffers.oldest_loan());
+            tick.reading = Reading::take(|| hooks.cupti.timestamp());
+            tick.dropped = hooks.cupti.dropped_records();
+        }
+        tick
+    }
+}
+
+fn announce(state: SourceState) {
+    Inbox::get().post(Event::State { time: Time::now(), state });
+}

@@ -1,0 +1,221 @@
+//! The one queue from the program's threads to the worker. Posting neither allocates nor takes a lock.
+//!
+//! One queue for all threads keeps the program's order across them, and its size does not grow with their number.
+
+use std::cell::Cell;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use crossbeam_queue::ArrayQueue;
+use foldhash::HashMap;
+
+use super::names::Names;
+use crate::event::{Event, Member, NameId, Parent, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time};
+use crate::guest::os;
+use crate::ledger::DropReason;
+
+/// A quarter of a second of the fastest launching, in 7 MiB. The worker empties it every few milliseconds.
+const CAPACITY: usize = 1 << 16;
+const TEXT_CHUNK: usize = 96;
+/// Longer names of ranges and steps are cut.
+pub const LONGEST_LABEL: usize = 256;
+pub const MOST_MEMBERS: usize = 1 << 14;
+const MOST_DRAFTS: usize = 4096;
+
+pub static NAMES: LazyLock<Names> = LazyLock::new(Names::default);
+static INBOX: AtomicPtr<Inbox> = AtomicPtr::new(ptr::null_mut());
+
+thread_local! {
+    // No destructor, so it can be used from an exit handler and costs a short-lived thread nothing.
+    static THREAD: Cell<ThreadId> = const { Cell::new(ThreadId(0)) };
+}
+
+/// An event that would own memory is posted in parts: its text and members, then the rest.
+pub enum Note {
+    Whole(Event),
+    Text { thread: ThreadId, is_first: bool, length: u8, bytes: [u8; TEXT_CHUNK] },
+    Member { thread: ThreadId, member: Member },
+    RangeStart { time: Time, thread: ThreadId, key: RangeKey, domain: NameId, parent: Option<Parent>, step: StepId },
+    StepStart { time: Time, thread: ThreadId, step: StepId, parent: Option<Parent> },
+}
+
+pub struct Inbox {
+    queue: ArrayQueue<Note>,
+    lost: AtomicU64,
+    has_worker: AtomicBool,
+    reader: Mutex<Reader>,
+}
+
+#[derive(Default)]
+struct Reader {
+    drafts: HashMap<ThreadId, Draft>,
+    /// What was taken out of the queue before there was a worker.
+    early: Vec<Event>,
+}
+
+#[derive(Default)]
+struct Draft {
+    text: Vec<u8>,
+    members: Vec<Member>,
+}
+
+impl Inbox {
+    #[inline]
+    pub fn get() -> &'static Self {
+        // SAFETY: the pointer is null or to an inbox that is never freed.
+        unsafe { INBOX.load(Ordering::Acquire).as_ref() }.unwrap_or_else(Self::create)
+    }
+
+    #[cold]
+    fn create() -> &'static Self {
+        let (lost, has_worker, reader) = Default::default();
+        let new = Box::into_raw(Box::new(Self { queue: ArrayQueue::new(CAPACITY), lost, has_worker, reader }));
+        // SAFETY: `new` is ours until it is published, and a published inbox is never freed.
+        unsafe {
+            match INBOX.compare_exchange(ptr::null_mut(), new, Ordering::AcqRel, Ordering::Acquire) {
+                Ok(_) => &*new,
+                Err(first) => {
+                    drop(Box::from_raw(new));
+                    &*first
+                }
+            }
+        }
+    }
+
+    /// For a forked child, whose inbox holds its parent's notes, one of them perhaps half written.
+    pub fn abandon() {
+        INBOX.store(ptr::null_mut(), Ordering::Release);
+        THREAD.set(ThreadId(0));
+    }
+
+    /// The calling thread's id. Its first use also tells the worker the thread's name.
+    #[inline]
+    pub fn thread(&self) -> ThreadId {
+        if THREAD.get() == ThreadId(0) {
+            self.introduce_thread();
+        }
+        THREAD.get()
+    }
+
+    #[cold]
+    fn introduce_thread(&self) {
+        THREAD.set(ThreadId(os::thread_id()));
+        let name = os::thread_name();
+        let name = NAMES.intern(name.split(|&byte| byte == 0).next().unwrap_or_default());
+        self.post(Event::Thread { id: THREAD.get(), name });
+    }
+
+    #[inline]
+    pub fn post(&self, event: Event) {
+        self.post_part(Note::Whole(event));
+    }
+
+    #[inline]
+    pub fn post_part(&self, note: Note) {
+        if let Err(note) = self.queue.push(note) {
+            self.overflow(note);
+        }
+    }
+
+    /// The name of the range or step that this thread posts next.
+    pub fn post_label(&self, thread: ThreadId, label: &[u8]) {
+        // Three bytes over, so that the worker can tell a whole character from one that we cut.
+        let mut chunks = label[..label.len().min(LONGEST_LABEL + 3)].chunks(TEXT_CHUNK);
+        let first = chunks.next().unwrap_or_default();
+        for (index, chunk) in std::iter::once(first).chain(chunks).enumerate() {
+            let mut bytes = [0; TEXT_CHUNK];
+            bytes[..chunk.len()].copy_from_slice(chunk);
+            self.post_part(Note::Text { thread, is_first: index == 0, length: chunk.len() as u8, bytes });
+        }
+    }
+
+    #[cold]
+    fn overflow(&self, mut note: Note) {
+        if !self.has_worker.load(Ordering::Acquire) {
+            self.forget_closed_ranges();
+            let Err(refused) = self.queue.push(note) else { return };
+            note = refused;
+        }
+        if matches!(note, Note::Whole(Event::Call(_)) | Note::RangeStart { .. }) {
+            self.lost.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// A program can mark ranges for hours before it starts CUDA, or never start it. Those still open matter most.
+    fn forget_closed_ranges(&self) {
+        let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut events = std::mem::take(&mut reader.early);
+        reader.read(&self.queue, &mut events);
+        let on_thread = |thread, key| (matches!(key, RangeKey::Stacked { .. }).then_some(thread), key);
+        let mut ended = foldhash::HashSet::default();
+        let is_needed = |event: &Event| match event {
+            Event::RangeEnd { thread, key, .. } => _ = ended.insert(on_thread(*thread, *key)),
+            Event::RangeStart(start) if ended.remove(&on_thread(start.thread, start.key)) => {
+                self.lost.fetch_add(1, Ordering::Relaxed);
+            }
+            Event::RangeStart(_) | Event::Thread { .. } => reader.early.push(event.clone()),
+            _ => {}
+        };
+        events.iter().rev().for_each(is_needed);
+        reader.early.truncate(CAPACITY);
+        reader.early.reverse();
+    }
+
+    /// Moves what has been posted into `events`.
+    pub fn collect(&self, events: &mut Vec<Event>) {
+        self.has_worker.store(true, Ordering::Release);
+        let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        events.append(&mut reader.early);
+        reader.read(&self.queue, events);
+        match self.lost.swap(0, Ordering::Relaxed) {
+            0 => {}
+            records => events.push(Event::Lost { reason: DropReason::Backlog, records }),
+        }
+    }
+}
+
+impl Reader {
+    fn read(&mut self, queue: &ArrayQueue<Note>, events: &mut Vec<Event>) {
+        for note in std::iter::from_fn(|| queue.pop()).take(queue.len()) {
+            match note {
+                Note::Whole(event) => events.push(event),
+                Note::Text { thread, is_first, length, bytes } => {
+                    if self.drafts.len() >= MOST_DRAFTS {
+                        self.drafts.clear();
+                    }
+                    let draft = self.drafts.entry(thread).or_default();
+                    if is_first || draft.text.len() > LONGEST_LABEL {
+                        *draft = Draft::default();
+                    }
+                    draft.text.extend_from_slice(&bytes[..length.into()]);
+                }
+                Note::Member { thread, member } => {
+                    let draft = self.drafts.get_mut(&thread).filter(|draft| draft.members.len() < MOST_MEMBERS);
+                    draft.into_iter().for_each(|draft| draft.members.push(member));
+                }
+                Note::RangeStart { time, thread, key, domain, parent, step } => {
+                    let (name, _) = self.finish_draft(thread);
+                    events.push(Event::RangeStart(Box::new(RangeStart {
+                        time,
+                        thread,
+                        key,
+                        name,
+                        domain,
+                        parent,
+                        step,
+                    })));
+                }
+                Note::StepStart { time, thread, step, parent } => {
+                    let (name, members) = self.finish_draft(thread);
+                    events.push(Event::StepStart(Box::new(StepStart { time, thread, step, name, parent, members })));
+                }
+            }
+        }
+    }
+
+    fn finish_draft(&mut self, thread: ThreadId) -> (Box<str>, Vec<Member>) {
+        let Draft { text, members } = self.drafts.remove(&thread).unwrap_or_default();
+        (crate::text::cut(&String::from_utf8_lossy(&text), LONGEST_LABEL).into(), members)
+    }
+}

@@ -1,0 +1,211 @@
+//! libcupti, loaded at run time, behind calls that return `Result`s.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::ptr;
+
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+
+use super::abi::{self, BufferCompleted, BufferRequested, Callback, Context, Subscriber};
+use super::error::{CuptiError, SourceError};
+
+/// `cuptiGetVersion` of CUDA 12.0, and of 13.0, where the numbering changed.
+const VERSION_12: u32 = 18;
+pub const VERSION_13: u32 = 130_000;
+
+/// Opens a library for good: unloading libcupti crashes, and we keep pointers into it.
+pub fn open(path: &Path) -> Result<Library, String> {
+    // SAFETY: runs the initialisers of NVIDIA's library, which the program could have loaded itself.
+    unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE) }.map_err(describe)
+}
+
+/// # Safety
+/// `T` must be the symbol's type.
+pub unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T, String> {
+    // SAFETY: the caller vouches for the type, and `open` keeps the library mapped.
+    unsafe { library.get::<T>(name) }.map(|symbol| *symbol).map_err(describe)
+}
+
+fn describe(error: libloading::Error) -> String {
+    std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Functions { $($name: unsafe extern "C" fn($($argument),*) -> u32,)* }
+
+        impl Functions {
+            fn load(library: &Library) -> Result<Self, String> {
+                // SAFETY: the signatures are those of CUPTI's headers, unchanged since 12.0.
+                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    cuptiGetVersion(*mut u32);
+    cuptiGetTimestamp(*mut u64);
+    cuptiGetCallbackName(u32, u32, *mut *const c_char);
+    cuptiGetContextId(Context, *mut u32);
+    cuptiGetDeviceId(Context, *mut u32);
+    cuptiSubscribe(*mut Subscriber, Callback, *mut c_void);
+    cuptiUnsubscribe(Subscriber);
+    cuptiEnableCallback(u32, Subscriber, u32, u32);
+    cuptiActivityEnable(u32);
+    cuptiActivityDisable(u32);
+    cuptiActivitySetAttribute(u32, *mut usize, *mut c_void);
+    cuptiActivityRegisterCallbacks(BufferRequested, BufferCompleted);
+    cuptiActivityFlushAll(u32);
+    cuptiActivityGetNextRecord(*const u8, usize, *mut *const u8);
+    cuptiActivityGetNumDroppedRecords(Context, u32, *mut usize);
+}
+
+macro_rules! call {
+    ($cupti:ident.$name:ident($($argument:expr),*)) => {
+        CuptiError::check(($cupti.functions.$name)($($argument),*))
+            .map_err(|error| SourceError::Call { call: stringify!($name), error })
+    };
+}
+
+/// `CUpti_SubscriberParams`, from 13.0.
+#[repr(C)]
+struct SubscriberNames {
+    size: usize,
+    ours: *const c_char,
+    holder: *mut u8,
+    holder_size: usize,
+}
+
+type SubscribeByName = unsafe extern "C" fn(*mut Subscriber, Callback, *mut c_void, *mut SubscriberNames) -> u32;
+
+#[derive(Clone, Copy)]
+pub struct Subscription(usize);
+
+pub struct Cupti {
+    functions: Functions,
+    subscribe_by_name: Option<SubscribeByName>,
+    pub version: u32,
+}
+
+impl Cupti {
+    /// The driver must be loaded first: without one, `cuptiGetVersion` crashes on 13.2.
+    pub fn new(library: &Library) -> Result<Self, String> {
+        let functions = Functions::load(library)?;
+        let mut version = 0;
+        // SAFETY: writes one integer.
+        CuptiError::check(unsafe { (functions.cuptiGetVersion)(&mut version) }).map_err(|error| error.to_string())?;
+        if version < VERSION_12 {
+            return Err("it is older than CUDA 12".to_owned());
+        }
+        // SAFETY: the signature is that of CUPTI 13's header.
+        let subscribe_by_name = unsafe { symbol(library, "cuptiSubscribe_v2") }.ok();
+        Ok(Self { functions, subscribe_by_name, version })
+    }
+
+    pub fn timestamp(&self) -> Option<u64> {
+        let mut ticks = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self.cuptiGetTimestamp(&mut ticks)) }.ok().map(|()| ticks)
+    }
+
+    pub fn callback_name(&self, domain: u32, id: u32) -> Option<&'static str> {
+        let mut name = ptr::null();
+        // SAFETY: on success CUPTI points `name` at a string in its own image.
+        unsafe {
+            call!(self.cuptiGetCallbackName(domain, id, &mut name)).ok()?;
+            CStr::from_ptr(name.as_ref()?).to_str().ok()
+        }
+    }
+
+    /// # Safety
+    /// `context` must be the one that CUPTI passed to the running callback.
+    pub unsafe fn context_id(&self, context: Context) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the context is alive, and the call writes one integer.
+        unsafe { call!(self.cuptiGetContextId(context, &mut id)) }.ok().map(|()| id)
+    }
+
+    /// # Safety
+    /// As for `context_id`.
+    pub unsafe fn device_id(&self, context: Context) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: the context is alive, and the call writes one integer.
+        unsafe { call!(self.cuptiGetDeviceId(context, &mut id)) }.ok().map(|()| id)
+    }
+
+    pub fn subscribe(&self, callback: Callback) -> Result<Subscription, SourceError> {
+        let (mut handle, mut holder) = (ptr::null_mut(), [0; 128]);
+        let mut names = SubscriberNames {
+            size: size_of::<SubscriberNames>(),
+            ours: c"cupti-otel".as_ptr(),
+            holder: holder.as_mut_ptr(),
+            holder_size: holder.len() - 1,
+        };
+        // SAFETY: every pointer is to a local of the stated size, and the callback is static.
+        let code = unsafe {
+            match self.subscribe_by_name {
+                Some(subscribe) => subscribe(&mut handle, callback, ptr::null_mut(), &mut names),
+                None => (self.functions.cuptiSubscribe)(&mut handle, callback, ptr::null_mut()),
+            }
+        };
+        match CuptiError::check(code) {
+            Ok(()) => Ok(Subscription(handle as usize)),
+            Err(CuptiError::MultipleSubscribers | CuptiError::MaxLimitReached) => {
+                let holder = CStr::from_bytes_until_nul(&holder).ok().filter(|name| !name.is_empty());
+                Err(SourceError::OtherTool(holder.unwrap_or(c"another tool").to_string_lossy().into_owned()))
+            }
+            Err(error) => Err(SourceError::Call { call: "cuptiSubscribe", error }),
+        }
+    }
+
+    pub fn unsubscribe(&self, subscription: Subscription) -> Result<(), SourceError> {
+        // SAFETY: the handle came from `subscribe`.
+        unsafe { call!(self.cuptiUnsubscribe(subscription.0 as Subscriber)) }
+    }
+
+    pub fn enable_callback(&self, subscription: Subscription, domain: u32, id: u32) -> Result<(), SourceError> {
+        // SAFETY: the handle came from `subscribe`.
+        unsafe { call!(self.cuptiEnableCallback(1, subscription.0 as Subscriber, domain, id)) }
+    }
+
+    pub fn set_records(&self, kind: u32, on: bool) -> Result<(), SourceError> {
+        // SAFETY: takes a plain integer.
+        unsafe { if on { call!(self.cuptiActivityEnable(kind)) } else { call!(self.cuptiActivityDisable(kind)) } }
+    }
+
+    /// Lent buffers must be all zero, which spares CUPTI clearing them on the program's thread.
+    pub fn register_buffers(&self, requested: BufferRequested, completed: BufferCompleted) -> Result<(), SourceError> {
+        let (mut yes, mut size) = (1_u8, 1);
+        // SAFETY: the attribute is one byte, and the callbacks are static.
+        unsafe {
+            let zeroed = abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER;
+            call!(self.cuptiActivitySetAttribute(zeroed, &mut size, (&raw mut yes).cast()))?;
+            call!(self.cuptiActivityRegisterCallbacks(requested, completed))
+        }
+    }
+
+    pub fn flush(&self, flags: u32) -> Result<(), SourceError> {
+        // SAFETY: takes a plain integer.
+        unsafe { call!(self.cuptiActivityFlushAll(flags)) }
+    }
+
+    /// Records that CUPTI lost since this was last asked.
+    pub fn dropped_records(&self) -> u64 {
+        let mut dropped = 0;
+        // SAFETY: a null context means all of them, and the call writes one integer.
+        unsafe { call!(self.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, &mut dropped)) }
+            .map_or(0, |()| dropped as u64)
+    }
+
+    /// The rest of `buffer` from each record on. Only CUPTI knows how long this release's records are.
+    pub fn records<'a>(&'a self, buffer: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        let mut record = ptr::null();
+        std::iter::from_fn(move || {
+            // SAFETY: `buffer` is one that CUPTI filled, and `record` is null or its last answer.
+            unsafe { call!(self.cuptiActivityGetNextRecord(buffer.as_ptr(), buffer.len(), &mut record)) }.ok()?;
+            buffer.get(record.addr().checked_sub(buffer.as_ptr().addr())?..)
+        })
+    }
+}

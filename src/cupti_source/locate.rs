@@ -1,0 +1,159 @@
+//! Chooses among the machine's copies of libcupti.
+//!
+//! The loader keeps one library for each soname. If we loaded an older copy than the one in PyTorch's wheel, a later
+//! `import torch` would get ours and fail. So: the copy that is mapped, else the one that the program would load.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::error::SourceError;
+use super::library::{self, Cupti};
+use crate::guest::{Environment, log};
+
+pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment) -> Result<Cupti, SourceError> {
+    let unusable = |path: &Path, cause| SourceError::UnusableCupti { path: path.display().to_string(), cause };
+    let candidates = match chosen {
+        Some(folder) if folder.is_dir() => sonames(driver_major, &[]).iter().map(|name| folder.join(name)).collect(),
+        Some(file) => vec![file.to_owned()],
+        None => candidates(&mapped_files(), program_path(environment).as_deref(), driver_major, environment),
+    };
+    let mut first_failure = None;
+    for path in &candidates {
+        match library::open(path).map(|library| Cupti::new(&library)) {
+            Ok(Ok(cupti)) => {
+                log::debug(format_args!("using {} (CUPTI version {})", path.display(), cupti.version));
+                return Ok(cupti);
+            }
+            Ok(Err(cause)) => _ = first_failure.get_or_insert(unusable(path, cause)),
+            Err(cause) if chosen.is_some() || path.exists() => _ = first_failure.get_or_insert(unusable(path, cause)),
+            Err(_) => {}
+        }
+    }
+    Err(first_failure.unwrap_or(SourceError::NoCupti))
+}
+
+/// Best first. A bare soname is left to the loader's own search.
+fn candidates(
+    mapped: &[PathBuf],
+    program: Option<&Path>,
+    driver_major: u32,
+    environment: &Environment,
+) -> Vec<PathBuf> {
+    let named = |prefix| mapped.iter().filter(move |path| file_name(path).starts_with(prefix));
+    let mut found: Vec<PathBuf> = named("libcupti.so").cloned().collect();
+    // Triton's profiler maps a copy of its own, which may be older than the program's.
+    found.sort_by_key(|path| path.iter().any(|part| part == "triton"));
+
+    let wheels = site_packages(mapped, program, environment);
+    let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].iter().filter_map(|name| environment.get_os(name));
+    let toolkits: Vec<&Path> = toolkits.map(Path::new).chain(["/usr/local/cuda", "/opt/cuda"].map(Path::new)).collect();
+    let sonames = sonames(driver_major, mapped);
+    let files = |folders: Vec<PathBuf>, soname: &str| {
+        folders.iter().map(|folder| folder.join(soname)).filter(|path| path.is_file()).collect::<Vec<_>>()
+    };
+    for (soname, major) in sonames.iter().filter_map(|soname| Some((soname, soname.rsplit_once('.')?.1))) {
+        let within = [format!("nvidia/cu{major}/lib"), "nvidia/cuda_cupti/lib".to_owned()];
+        found.extend(files(wheels.iter().flat_map(|site| within.iter().map(|lib| site.join(lib))).collect(), soname));
+    }
+    for soname in &sonames {
+        found.extend(files(named("libcudart").filter_map(|path| Some(path.parent()?.to_owned())).collect(), soname));
+        found.push(soname.into());
+        let within = ["lib64", "lib", "extras/CUPTI/lib64"];
+        found.extend(files(toolkits.iter().flat_map(|root| within.map(|lib| root.join(lib))).collect(), soname));
+    }
+    found
+}
+
+/// The runtime's own major version first, then the newest that the driver can serve.
+fn sonames(driver_major: u32, mapped: &[PathBuf]) -> Vec<String> {
+    let mut majors: Vec<u32> = (12..=driver_major.min(99)).rev().collect();
+    majors
+        .sort_by_key(|major| !mapped.iter().any(|path| file_name(path).starts_with(&format!("libcudart.so.{major}"))));
+    majors.iter().map(|major| format!("libcupti.so.{major}")).collect()
+}
+
+/// Where the program's Python, if it is one, finds its wheels.
+fn site_packages(mapped: &[PathBuf], program: Option<&Path>, environment: &Environment) -> Vec<PathBuf> {
+    let is_site = |folder: &&Path| matches!(file_name(folder), "site-packages" | "dist-packages");
+    let mut sites: Vec<PathBuf> = environment.get_os("PYTHONPATH").iter().flat_map(std::env::split_paths).collect();
+    for site in mapped.iter().filter_map(|path| path.ancestors().find(is_site)) {
+        if !sites.iter().any(|known| known == site) {
+            sites.push(site.to_owned());
+        }
+    }
+    let prefix = program.and_then(|program| program.ancestors().nth(2));
+    for prefix in prefix.into_iter().chain(environment.get_os("VIRTUAL_ENV").map(Path::new)) {
+        let libraries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten().map(|entry| entry.path());
+        sites.extend(
+            libraries.filter(|path| file_name(path).starts_with("python")).map(|lib| lib.join("site-packages")),
+        );
+    }
+    sites
+}
+
+/// The program as it was started. `/proc/self/exe` would follow a virtual environment's link out of it.
+fn program_path(environment: &Environment) -> Option<PathBuf> {
+    let command_line = fs::read("/proc/self/cmdline").ok()?;
+    let program = Path::new(OsStr::from_bytes(command_line.split(|&byte| byte == 0).next()?));
+    if program.components().count() > 1 {
+        return Some(program.to_owned());
+    }
+    std::env::split_paths(environment.get_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+fn mapped_files() -> Vec<PathBuf> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let paths = maps.split(|&byte| byte == b'\n').filter_map(|line| line.get(line.iter().position(|&b| b == b'/')?..));
+    let mut paths: Vec<PathBuf> = paths.map(|path| OsStr::from_bytes(path).into()).collect();
+    paths.dedup();
+    paths
+}
+
+fn file_name(path: &Path) -> &str {
+    path.file_name().and_then(OsStr::to_str).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn machine(files: &[&str]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for file in files {
+            fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
+            fs::write(root.path().join(file), "").unwrap();
+        }
+        root
+    }
+
+    const WHEEL_13: &str = "venv/lib/python3.12/site-packages/nvidia/cu13/lib/libcupti.so.13";
+    const WHEEL_12: &str = "venv/lib/python3.12/site-packages/nvidia/cuda_cupti/lib/libcupti.so.12";
+    const TOOLKIT: &str = "cuda/extras/CUPTI/lib64/libcupti.so.13";
+
+    #[test]
+    fn a_mapped_copy_comes_first_and_tritons_after_the_programs() {
+        let mapped = ["/site/triton/cupti/libcupti.so.12", "/lib/libcupti.so.2025.3.1"].map(PathBuf::from);
+        assert_eq!(candidates(&mapped, None, 13, &Environment::default())[..2], [mapped[1].clone(), mapped[0].clone()]);
+    }
+
+    #[test]
+    fn the_wheel_that_python_would_load_comes_before_the_loaders_and_the_toolkits_copies() {
+        let root = machine(&[WHEEL_13, TOOLKIT]);
+        let at = |path| root.path().join(path);
+        let environment = Environment::from_iter([("CUDA_HOME", at("cuda"))]);
+        let found = candidates(&[], Some(&at("venv/bin/python")), 13, &environment);
+        assert_eq!(found[..3], [at(WHEEL_13), "libcupti.so.13".into(), at(TOOLKIT)]);
+    }
+
+    #[test]
+    fn the_major_version_follows_the_runtime_and_never_passes_the_driver() {
+        let root = machine(&[WHEEL_13, WHEEL_12]);
+        let runtime = |name| [root.path().join("venv/lib/python3.12/site-packages/nvidia").join(name)];
+        let first = |mapped: &[PathBuf], driver| candidates(mapped, None, driver, &Environment::default()).remove(0);
+        assert_eq!(first(&runtime("libcudart.so.12"), 13), root.path().join(WHEEL_12));
+        assert_eq!(first(&runtime("libcudart.so.13"), 13), root.path().join(WHEEL_13));
+        assert_eq!(first(&runtime("libcudart.so.13"), 12), root.path().join(WHEEL_12));
+    }
+}

@@ -1,0 +1,201 @@
+//! Turns CUPTI's callbacks and activity records into plain events. Nothing outside sees a CUPTI type.
+//!
+//! The program's threads post to the `inbox` and fill `buffers`. The `control` thread flushes and switches. The
+//! worker calls [`Source::poll`], which gathers it all in order.
+#![allow(unsafe_code)]
+
+pub mod abi;
+pub mod annotations;
+pub mod arguments;
+mod buffers;
+mod callbacks;
+mod catalog;
+pub mod clock;
+pub mod collection;
+mod control;
+pub mod decode;
+mod driver;
+pub mod error;
+mod foreign_context;
+pub mod health;
+mod inbox;
+pub mod library;
+mod locate;
+pub mod names;
+pub mod nvtx;
+pub mod thread_context;
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use self::buffers::Buffers;
+use self::callbacks::{HOOKS, Hooks};
+use self::catalog::Catalog;
+use self::clock::{Clock, Reading};
+use self::control::{Control, Tick};
+use self::decode::BufferDecoder;
+use self::driver::Driver;
+use self::error::SourceError;
+use self::health::Health;
+use self::inbox::{Inbox, NAMES};
+use crate::event::{DeviceId, Event, SourceState, Time};
+use crate::guest::{Environment, os};
+use crate::ledger::DropReason;
+use crate::settings::SourceSettings;
+
+/// How long the worker sleeps after it found something, and after it found nothing.
+const BUSY_SLEEP: Duration = Duration::from_millis(10);
+const IDLE_SLEEP: Duration = Duration::from_millis(40);
+
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+
+/// How far a poll has got.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    /// The number of the latest flush whose events have all been given.
+    pub flush: u64,
+    pub ended: bool,
+}
+
+/// Attached to CUPTI, or known to be unable to, and not yet started.
+pub struct Attachment {
+    control: Control,
+    driver: Option<Driver>,
+}
+
+impl Attachment {
+    pub fn new(settings: &SourceSettings, environment: &Environment) -> Result<Self, SourceError> {
+        collection::configure(&settings.start);
+        let driver = Driver::load()?;
+        let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
+        // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
+        let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
+        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls);
+        let hooks = Hooks { cupti, catalog, buffers, devices: [const { AtomicU64::new(0) }; 64] };
+        HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
+        Inbox::get();
+        Ok(Self { control: Control::attach(HOOKS.wait())?, driver: Some(driver) })
+    }
+
+    /// Yields nothing but this state and the passing of time.
+    pub fn idle(state: SourceState) -> Self {
+        Self { control: Control::idle(state), driver: None }
+    }
+
+    pub fn start(self, start: Time) -> Result<Source, SourceError> {
+        watch_for_fork();
+        HAS_THREADS.store(true, Ordering::Release);
+        let Self { control, driver } = self;
+        let hooks = HOOKS.get().filter(|_| driver.is_some());
+        let mut clock = Clock::new(start);
+        hooks
+            .and_then(|hooks| Reading::take(|| hooks.cupti.timestamp()))
+            .into_iter()
+            .for_each(|now| clock.calibrate(now));
+        let (posted, (sender, ticks)) = (vec![Event::State { time: start, state: control.state }], mpsc::channel());
+        os::spawn("cupti-otel-ctl", move || health::contain(|| control.run(&sender)))?;
+        let (decoder, devices) = (BufferDecoder::new(clock), Devices { driver, described: [false; 256] });
+        Ok(Source { hooks, devices, decoder, ticks, posted, decoded: Vec::new(), sleep: BUSY_SLEEP, flush: 0 })
+    }
+}
+
+pub struct Source {
+    hooks: Option<&'static Hooks>,
+    devices: Devices,
+    decoder: BufferDecoder,
+    ticks: Receiver<Tick>,
+    posted: Vec<Event>,
+    decoded: Vec<Event>,
+    sleep: Duration,
+    flush: u64,
+}
+
+impl Source {
+    /// Sleeps a little, then gives `take` what has happened.
+    pub fn poll(&mut self, mut take: impl FnMut(Event)) -> Progress {
+        let tick = self.ticks.recv_timeout(self.sleep);
+        self.sleep = IDLE_SLEEP;
+        self.decoder.clock.advance(Time::now());
+        if let Ok(Tick { reading: Some(reading), .. }) = tick {
+            self.decoder.clock.calibrate(reading);
+        }
+        self.give(&mut take);
+        if let Some(hooks) = self.hooks {
+            for _ in 0..hooks.buffers.waiting() {
+                // SAFETY: CUPTI filled these buffers, and keeps the names that they point to.
+                let name_at = |address| unsafe { NAMES.intern_c(address as *const _) };
+                hooks
+                    .buffers
+                    .read_next(|buffer| self.decoder.decode(hooks.cupti.records(buffer), name_at, &mut self.decoded));
+                self.give(&mut take);
+            }
+            hooks.buffers.restock();
+            lost(DropReason::Backlog, hooks.buffers.lost.swap(0, Ordering::Relaxed), &mut take);
+        }
+        let ended = tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
+        if let Ok(tick) = tick {
+            lost(DropReason::Cupti, tick.dropped, &mut take);
+            take(Event::Watermark(tick.mark));
+            if std::mem::replace(&mut self.flush, tick.flush) != tick.flush {
+                take(Event::Flush);
+            }
+        }
+        if ended {
+            take(Event::End { time: Time::now() });
+        }
+        Progress { flush: self.flush, ended }
+    }
+
+    /// Gives the calls posted so far and then the decoded records, after the names that either uses.
+    fn give(&mut self, take: &mut impl FnMut(Event)) {
+        Inbox::get().collect(&mut self.posted);
+        NAMES.take_fresh().into_iter().for_each(&mut *take);
+        for event in self.posted.drain(..).chain(self.decoded.drain(..)) {
+            self.sleep = BUSY_SLEEP;
+            match &event {
+                Event::Call(call) if call.kind.launches_work() => self.devices.describe(call.device, take),
+                Event::Op(op) => op.devices().for_each(|device| self.devices.describe(device, take)),
+                Event::Memory { device, .. } => self.devices.describe(*device, take),
+                _ => {}
+            }
+            take(event);
+        }
+    }
+}
+
+struct Devices {
+    driver: Option<Driver>,
+    described: [bool; 256],
+}
+
+impl Devices {
+    #[inline]
+    fn describe(&mut self, id: DeviceId, take: &mut impl FnMut(Event)) {
+        if !std::mem::replace(&mut self.described[usize::from(id.0)], true)
+            && let Some(device) = self.driver.as_ref().and_then(|driver| driver.describe(id))
+        {
+            take(Event::Device(Box::new(device)));
+        }
+    }
+}
+
+fn lost(reason: DropReason, records: u64, take: &mut impl FnMut(Event)) {
+    if records > 0 {
+        take(Event::Lost { reason, records });
+    }
+}
+
+/// A child forked after our threads started is inert. One forked before that starts afresh if it uses CUDA.
+pub fn watch_for_fork() {
+    extern "C" fn in_child() {
+        if HAS_THREADS.load(Ordering::Acquire) {
+            health::worsen(Health::Forked);
+        }
+        Inbox::abandon();
+    }
+    static WATCHING: Once = Once::new();
+    // SAFETY: the handler only stores to atomics and a plain thread-local.
+    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+}

@@ -1,0 +1,198 @@
+//! Joins each call to its device work, which arrives later or, after a blocking call, earlier.
+//!
+//! Items leave in the program's order, so that a range's end follows its launches. The exception is a call whose
+//! records CUPTI still withholds, behind a long kernel, while later ones have arrived: the others go past it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::item::{Item, Launch};
+use crate::event::{CallKind, CorrelationId, Op, Time, Watermark};
+
+/// How long delivered work waits for an earlier call's.
+const WAIT_FOR_ORDER: Duration = Duration::from_millis(600);
+/// How long anything else waits for it.
+const WAIT_AT_ALL: Duration = Duration::from_secs(10);
+/// A call that blocked returns soon after its work is done.
+const WAIT_FOR_CALL: Duration = Duration::from_secs(1);
+/// Nodes that the device decides on may get their records only once they have run.
+const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
+/// Correlation ids wrap within a day at the fastest.
+const WAIT_FOR_RECORDS: Duration = Duration::from_secs(3600);
+/// A second or more of the fastest launching that we have seen, and about 100 MiB.
+const MOST_ITEMS: usize = 1 << 18;
+const MOST_OPS: usize = 1 << 19;
+const MOST_SET_ASIDE: usize = 1 << 15;
+
+struct Waiting {
+    item: Item,
+    /// When the call ended, or when an op with no call arrived.
+    since: Time,
+    /// When its latest op arrived.
+    delivered: Time,
+    /// Work from a call made while paused.
+    muted: bool,
+}
+
+#[derive(Default)]
+pub struct Correlator {
+    queue: VecDeque<Waiting>,
+    /// The number of `queue`'s first item, counting from the start of the run.
+    first: u64,
+    numbers: HashMap<CorrelationId, u64>,
+    /// Calls that the others went past, and ops with no call.
+    aside: HashMap<CorrelationId, Waiting>,
+    ops: usize,
+    now: Time,
+}
+
+impl Correlator {
+    pub fn push(&mut self, mut item: Item, time: Time) {
+        if let Item::Launch(Launch { call: Some(call), ops, .. }) = &mut item {
+            // A call takes any ops that it gets, though only some kinds wait for them.
+            self.numbers.insert(call.correlation, self.first + self.queue.len() as u64);
+            let is_early = |waiting: &Waiting| matches!(waiting.item, Item::Launch(Launch { call: None, .. }));
+            if self.aside.get(&call.correlation).is_some_and(is_early)
+                && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
+            {
+                *ops = early.ops;
+            }
+        }
+        self.queue.push_back(Waiting { item, since: time, delivered: self.now, muted: false });
+    }
+
+    #[inline]
+    pub fn attach(&mut self, op: Op) {
+        let now = self.now;
+        let queued =
+            self.numbers.get(&op.correlation).and_then(|number| self.queue.get_mut((number - self.first) as usize));
+        let waiting =
+            queued.unwrap_or_else(|| self.aside.entry(op.correlation).or_insert_with(|| Waiting::orphan(now)));
+        if let Item::Launch(launch) = &mut waiting.item {
+            launch.ops.push(op);
+            waiting.delivered = now;
+            self.ops += 1;
+        }
+    }
+
+    pub fn mute(&mut self, correlation: CorrelationId) {
+        self.aside.entry(correlation).or_insert_with(|| Waiting::orphan(self.now)).muted = true;
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.queue.len() >= MOST_ITEMS || self.ops >= MOST_OPS || self.aside.len() >= MOST_SET_ASIDE
+    }
+
+    /// Lets the oldest go, whole or not, until there is room again.
+    pub fn make_room(&mut self, mut release: impl FnMut(Item, bool)) {
+        while !self.queue.is_empty() && (self.queue.len() > MOST_ITEMS / 2 || self.ops > MOST_OPS / 2) {
+            self.pop().into_iter().for_each(|waiting| self.release(waiting, &mut release));
+        }
+        if self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2 {
+            self.release_aside(|_| true, &mut release);
+        }
+    }
+
+    pub fn drain(&mut self, mut release: impl FnMut(Item, bool)) {
+        self.release_aside(|_| true, &mut release);
+        while let Some(waiting) = self.pop() {
+            self.release(waiting, &mut release);
+        }
+    }
+
+    /// Releases what is ready, with whether it is muted. Returns the time up to which the program's order is out.
+    pub fn advance(&mut self, mark: Watermark, mut release: impl FnMut(Item, bool)) -> Time {
+        self.now = mark.now;
+        self.release_aside(|waiting| waiting.is_done_aside(mark), &mut release);
+        let long_delivered = |waiting: &Waiting| waiting.has_ops() && waiting.delivered + WAIT_FOR_ORDER < mark.now;
+        let overtaken = self.first + self.queue.iter().rposition(long_delivered).unwrap_or(0) as u64;
+        while let Some(front) = self.queue.front() {
+            let is_overtaken = self.first < overtaken;
+            // Buffers fill in order, so a call that has some records and is overtaken has them all.
+            let is_ready = front.is_complete(mark) || (is_overtaken && front.has_ops());
+            if !is_ready && !is_overtaken && mark.now < front.since + WAIT_AT_ALL {
+                return front.since;
+            }
+            match self.pop() {
+                Some(waiting) if is_ready => self.release(waiting, &mut release),
+                Some(waiting) => self.set_aside(waiting, &mut release),
+                None => {}
+            }
+        }
+        mark.now
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Waiting> {
+        let waiting = self.queue.pop_front()?;
+        if let Some(correlation) = waiting.correlation()
+            && let Some(later) = self.numbers.remove(&correlation).filter(|&number| number != self.first)
+        {
+            self.numbers.insert(correlation, later);
+        }
+        self.first += 1;
+        Some(waiting)
+    }
+
+    fn set_aside(&mut self, waiting: Waiting, release: &mut impl FnMut(Item, bool)) {
+        let displaced = match waiting.correlation() {
+            Some(correlation) => self.aside.insert(correlation, waiting),
+            None => Some(waiting),
+        };
+        displaced.into_iter().for_each(|waiting| self.release(waiting, release));
+    }
+
+    fn release_aside(&mut self, is_done: impl Fn(&Waiting) -> bool, release: &mut impl FnMut(Item, bool)) {
+        let mut done: Vec<_> = self.aside.extract_if(|_, waiting| is_done(waiting)).collect();
+        done.sort_by_key(|(correlation, waiting)| (waiting.since, correlation.0));
+        done.into_iter().for_each(|(_, waiting)| self.release(waiting, release));
+    }
+
+    #[inline]
+    fn release(&mut self, waiting: Waiting, release: &mut impl FnMut(Item, bool)) {
+        self.ops -= waiting.ops().len();
+        release(waiting.item, waiting.muted);
+    }
+}
+
+impl Waiting {
+    fn orphan(now: Time) -> Self {
+        Self { item: Item::Launch(Launch::default()), since: now, delivered: now, muted: false }
+    }
+
+    fn correlation(&self) -> Option<CorrelationId> {
+        let Item::Launch(launch) = &self.item else { return None };
+        launch.call.as_ref().map(|call| call.correlation)
+    }
+
+    fn ops(&self) -> &[Op] {
+        if let Item::Launch(launch) = &self.item { &launch.ops } else { &[] }
+    }
+
+    fn has_ops(&self) -> bool {
+        !self.ops().is_empty()
+    }
+
+    #[inline]
+    fn is_complete(&self, mark: Watermark) -> bool {
+        let Item::Launch(Launch { call: Some(call), ops, .. }) = &self.item else { return true };
+        match call.kind {
+            _ if !call.ran_work() || call.weight == 0.0 => true,
+            CallKind::Kernel if !ops.is_empty() => true,
+            CallKind::Graph if ops.is_empty() => call.end + WAIT_FOR_NODES < mark.settled,
+            _ => call.end < mark.settled,
+        }
+    }
+
+    fn is_done_aside(&self, mark: Watermark) -> bool {
+        let is_quiet = self.has_ops() && self.delivered + WAIT_FOR_CALL < mark.now;
+        match self.correlation() {
+            _ if self.since + WAIT_FOR_RECORDS < mark.now => true,
+            Some(_) => self.is_complete(mark) || (is_quiet && self.delivered + WAIT_AT_ALL < mark.now),
+            None if self.muted => self.since + WAIT_FOR_CALL < mark.settled,
+            None => is_quiet,
+        }
+    }
+}

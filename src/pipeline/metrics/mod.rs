@@ -1,0 +1,209 @@
+//! Totals of every record, taken before any span is left out.
+
+mod device;
+mod kernels;
+mod points;
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use opentelemetry_proto::tonic::resource::v1::Resource;
+
+use self::device::DeviceMetrics;
+pub use self::kernels::Example;
+use self::points::{Counter, Points};
+use super::Sink;
+use super::directory::{Directory, ShortId};
+use super::error_names::error_name;
+use super::item::Launch;
+use super::otlp::Attributes;
+use crate::event::{CallKind, CudaError, DeviceId, NameId, SourceState, Time};
+use crate::ledger::RecordCounts;
+use crate::semconv;
+use crate::settings::{PipelineSettings, Temporality};
+use crate::summary::{Anomaly, Summary};
+
+/// Above the 1,500 functions that there are.
+const MOST_CALL_SERIES: usize = 2048;
+
+#[derive(Default)]
+struct Calls {
+    count: Counter,
+    nanos: Counter,
+}
+
+pub struct Metrics {
+    resource: Resource,
+    temporality: Temporality,
+    most_series: usize,
+    process_start: Time,
+    pub collected: Time,
+    /// By ordinal.
+    devices: Vec<Option<DeviceMetrics>>,
+    /// The latest few, whose records can still arrive.
+    destroyed_contexts: Vec<u32>,
+    calls: HashMap<(NameId, Option<CudaError>), Calls>,
+    anomalies: BTreeMap<Anomaly, Counter>,
+    outcomes: BTreeMap<(&'static str, Option<&'static str>), Counter>,
+    state: (SourceState, Time),
+    observed: Counter,
+}
+
+impl Metrics {
+    pub fn new(settings: &PipelineSettings, resource: Resource, start: Time) -> Self {
+        Self {
+            resource,
+            temporality: settings.temporality,
+            most_series: settings.max_kernel_series as usize,
+            process_start: start,
+            collected: start,
+            devices: Vec::new(),
+            destroyed_contexts: Vec::new(),
+            calls: HashMap::default(),
+            anomalies: BTreeMap::new(),
+            outcomes: BTreeMap::new(),
+            state: (SourceState::Tracing, start),
+            observed: Counter::default(),
+        }
+    }
+
+    #[inline]
+    pub fn count(&mut self, launch: &Launch, directory: &mut Directory) {
+        match &launch.call {
+            Some(call) => {
+                let key = (call.function, call.error);
+                let fits = self.calls.len() < MOST_CALL_SERIES || self.calls.contains_key(&key);
+                let calls = self.calls.entry(if fits { key } else { (NameId::UNKNOWN, None) }).or_default();
+                calls.count.add(1);
+                calls.nanos.add(call.end.nanos_since(call.start));
+            }
+            None => self.note(Anomaly::MissingCall, launch.ops.len() as u64),
+        }
+        let weight = launch.call.as_ref().map(|call| call.weight).filter(|&weight| weight > 0.0).unwrap_or(1.0);
+        for op in &launch.ops {
+            self.device(op.site.device).count_op(op, weight, directory);
+            if !op.is_timed() {
+                self.note(Anomaly::Untimed, 1);
+            }
+        }
+        if let Some(call) = launch.unrecorded() {
+            self.device(call.device).count_unrecorded(call, directory);
+            // A graph may hold nothing that has a record, and so may a copy from host to host.
+            if call.weight > 0.0 && call.kind == CallKind::Kernel {
+                self.note(Anomaly::MissingRecord, 1);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn offer(&mut self, device: DeviceId, name: ShortId, example: Example) {
+        self.device(device).kernels.offer(name, example);
+    }
+
+    pub fn note(&mut self, anomaly: Anomaly, count: u64) {
+        self.anomalies.entry(anomaly).or_default().add(count);
+    }
+
+    pub fn count_memory(&mut self, device: DeviceId, context: u32, bytes: i64) {
+        if !self.destroyed_contexts.contains(&context) {
+            self.device(device).count_memory(context, bytes);
+        }
+    }
+
+    pub fn destroy_context(&mut self, context: u32) {
+        const REMEMBERED: usize = 64;
+        self.destroyed_contexts.insert(0, context);
+        self.destroyed_contexts.truncate(REMEMBERED);
+        self.devices.iter_mut().flatten().for_each(|device| device.destroy_context(context));
+    }
+
+    pub fn set_state(&mut self, state: SourceState, time: Time) {
+        if self.state.0 == SourceState::Tracing {
+            self.observed.add(time.nanos_since(self.state.1));
+        }
+        self.state = (state, time.max(self.state.1));
+    }
+
+    #[inline]
+    fn device(&mut self, id: DeviceId) -> &mut DeviceMetrics {
+        let index = usize::from(id.0);
+        if self.devices.len() <= index {
+            self.devices.resize_with(index + 1, || None);
+        }
+        self.devices[index].get_or_insert_with(|| DeviceMetrics::new(self.most_series))
+    }
+
+    fn devices(&mut self) -> impl Iterator<Item = (DeviceId, &mut DeviceMetrics)> {
+        self.devices.iter_mut().enumerate().filter_map(|(id, device)| Some((DeviceId(id as u8), device.as_mut()?)))
+    }
+
+    pub fn collect(&mut self, now: Time, records: &RecordCounts, directory: &Directory, sink: &dyn Sink) {
+        // Prometheus keeps milliseconds, and refuses a second value at the same one.
+        let now = now.max(self.collected + std::time::Duration::from_millis(1));
+        let resource = self.resource.clone();
+        let mut points = Points {
+            temporality: self.temporality,
+            process_start: self.process_start,
+            previous: std::mem::replace(&mut self.collected, now),
+            now,
+            resource: &resource,
+            sink,
+            metrics: Vec::new(),
+            bytes: 0,
+        };
+        self.devices().for_each(|(id, device)| device.collect(id, directory, &mut points));
+        let mut calls: Vec<_> = self.calls.iter_mut().collect();
+        calls.sort_by_key(|((function, error), _)| (function.0, error.map(error_name)));
+        for ((function, error), calls) in calls {
+            let labels = || {
+                let labels = Attributes::default().text(semconv::API_FUNCTION, directory.text(*function));
+                labels.known(semconv::ERROR_TYPE, error.map(error_name))
+            };
+            points.counter(semconv::API_CALLS_METRIC, labels(), &mut calls.count);
+            points.counter(semconv::API_TIME_METRIC, labels(), &mut calls.nanos);
+        }
+        self.collect_own(records, &mut points);
+        points.send();
+    }
+
+    fn collect_own(&mut self, records: &RecordCounts, points: &mut Points) {
+        let kept = [(("exported", None), records.exported), (("aggregated", None), records.aggregated)];
+        let dropped = records.dropped.iter().map(|(reason, count)| (("dropped", Some(reason.name())), *count));
+        for ((outcome, reason), total) in kept.into_iter().chain(dropped) {
+            let counter = self.outcomes.entry((outcome, reason)).or_default();
+            counter.raise_to(total);
+            let labels = Attributes::default().text(semconv::OUTCOME, outcome).known(semconv::DROP_REASON, reason);
+            points.counter(semconv::RECORDS_METRIC, labels, counter);
+        }
+        for (anomaly, counter) in &mut self.anomalies {
+            points.counter(
+                semconv::ANOMALIES_METRIC,
+                Attributes::default().text(semconv::ANOMALY, anomaly.name()),
+                counter,
+            );
+        }
+        self.set_state(self.state.0, points.now);
+        points.counter(semconv::OBSERVED_TIME_METRIC, Attributes::default(), &mut self.observed);
+        for (state, name) in semconv::STATES {
+            let labels = Attributes::default().text(semconv::STATE, name);
+            points.level(semconv::STATUS_METRIC, labels, (state == self.state.0).into());
+        }
+    }
+
+    pub fn summary(&mut self, directory: &Directory) -> Summary {
+        let mut failed_calls = BTreeMap::new();
+        for ((function, error), calls) in &self.calls {
+            if let Some(error) = error {
+                failed_calls
+                    .insert(format!("{}: {}", directory.text(*function), error_name(*error)), calls.count.total);
+            }
+        }
+        Summary {
+            state: self.state.0,
+            devices: self.devices().map(|(id, device)| device.summary(id, directory)).collect(),
+            failed_calls,
+            anomalies: self.anomalies.iter().map(|(anomaly, counter)| (*anomaly, counter.total)).collect(),
+            ..Summary::default()
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Builds the OTLP requests of one metric collection.
+
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
+use opentelemetry_proto::tonic::metrics::v1::number_data_point::Value;
+use opentelemetry_proto::tonic::metrics::v1::{self as otlp, AggregationTemporality, NumberDataPoint};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+use prost::Message;
+
+use crate::event::{Time, seconds};
+use crate::pipeline::otlp::{Attributes, scope};
+use crate::pipeline::{REQUEST_BYTES, Sink};
+use crate::semconv::{self, Instrument};
+use crate::settings::Temporality;
+
+/// A running total, and how much of it has been reported as deltas.
+#[derive(Clone, Copy, Default)]
+pub struct Counter {
+    pub total: u64,
+    reported: u64,
+}
+
+impl Counter {
+    #[inline]
+    pub fn add(&mut self, amount: u64) {
+        self.total = self.total.saturating_add(amount);
+    }
+
+    pub fn raise_to(&mut self, total: u64) {
+        self.total = self.total.max(total);
+    }
+
+    /// What this collection reports.
+    pub fn take(&mut self, temporality: Temporality) -> u64 {
+        match temporality {
+            Temporality::Cumulative => self.total,
+            Temporality::Delta => self.total - std::mem::replace(&mut self.reported, self.total),
+        }
+    }
+}
+
+pub struct Points<'a> {
+    pub temporality: Temporality,
+    pub process_start: Time,
+    pub previous: Time,
+    pub now: Time,
+    pub resource: &'a Resource,
+    pub sink: &'a dyn Sink,
+    pub metrics: Vec<otlp::Metric>,
+    pub bytes: usize,
+}
+
+impl Points<'_> {
+    /// Time is counted in nanoseconds and reported in seconds.
+    pub fn counter(&mut self, metric: &semconv::Metric, attributes: Attributes, counter: &mut Counter) {
+        let value = match counter.take(self.temporality) {
+            0 if self.temporality == Temporality::Delta => return,
+            nanos if metric.unit == "s" => Value::AsDouble(seconds(nanos)),
+            count => Value::AsInt(count.try_into().unwrap_or(i64::MAX)),
+        };
+        self.number(metric, attributes, value);
+    }
+
+    pub fn level(&mut self, metric: &semconv::Metric, attributes: Attributes, level: i64) {
+        self.number(metric, attributes, Value::AsInt(level));
+    }
+
+    pub fn histogram(&mut self, metric: &semconv::Metric, point: otlp::HistogramDataPoint) {
+        let (start_time_unix_nano, time_unix_nano) = self.interval(metric);
+        let point = otlp::HistogramDataPoint { start_time_unix_nano, time_unix_nano, ..point };
+        if let Some(Data::Histogram(histogram)) = self.data(metric, point.encoded_len()) {
+            histogram.data_points.push(point);
+        }
+    }
+
+    fn number(&mut self, metric: &semconv::Metric, Attributes(attributes): Attributes, value: Value) {
+        let (start_time_unix_nano, time_unix_nano) = self.interval(metric);
+        let point = NumberDataPoint {
+            attributes,
+            start_time_unix_nano,
+            time_unix_nano,
+            value: Some(value),
+            ..Default::default()
+        };
+        if let Some(Data::Sum(sum)) = self.data(metric, point.encoded_len()) {
+            sum.data_points.push(point);
+        }
+    }
+
+    /// The specification keeps up-down counters cumulative when deltas are preferred.
+    fn is_delta(&self, metric: &semconv::Metric) -> bool {
+        self.temporality == Temporality::Delta && metric.instrument != Instrument::UpDownCounter
+    }
+
+    fn interval(&self, metric: &semconv::Metric) -> (u64, u64) {
+        ((if self.is_delta(metric) { self.previous } else { self.process_start }).unix_nanos(), self.now.unix_nanos())
+    }
+
+    /// Where to put a point of this many bytes.
+    fn data(&mut self, metric: &semconv::Metric, bytes: usize) -> Option<&mut Data> {
+        // Half, which leaves room for the resource and the descriptions.
+        if self.bytes + bytes > REQUEST_BYTES / 2 {
+            self.send();
+        }
+        self.bytes += bytes;
+        let index = self.metrics.iter().position(|known| known.name == metric.name).unwrap_or_else(|| {
+            self.metrics.push(self.describe(metric));
+            self.metrics.len() - 1
+        });
+        self.metrics[index].data.as_mut()
+    }
+
+    fn describe(&self, metric: &semconv::Metric) -> otlp::Metric {
+        let temporality =
+            if self.is_delta(metric) { AggregationTemporality::Delta } else { AggregationTemporality::Cumulative };
+        let aggregation_temporality = temporality.into();
+        let data = match metric.instrument {
+            Instrument::Histogram => {
+                Data::Histogram(otlp::Histogram { data_points: Vec::new(), aggregation_temporality })
+            }
+            sum => {
+                let is_monotonic = sum == Instrument::Counter;
+                Data::Sum(otlp::Sum { data_points: Vec::new(), aggregation_temporality, is_monotonic })
+            }
+        };
+        let (name, description, unit) = (metric.name.into(), metric.description.into(), metric.unit.into());
+        otlp::Metric { name, description, unit, data: Some(data), ..Default::default() }
+    }
+
+    pub fn send(&mut self) {
+        let metrics = std::mem::take(&mut self.metrics);
+        let scope_metrics = vec![otlp::ScopeMetrics { scope: Some(scope()), metrics, ..Default::default() }];
+        let resource =
+            otlp::ResourceMetrics { resource: Some(self.resource.clone()), scope_metrics, ..Default::default() };
+        self.sink.send_metrics(ExportMetricsServiceRequest { resource_metrics: vec![resource] }.encode_to_vec());
+        self.bytes = 0;
+    }
+}

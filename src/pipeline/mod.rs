@@ -1,0 +1,223 @@
+//! Turns one process's events into spans, metrics and a summary.
+//!
+//! Events pass through `scopes` (whose work is it?) and `correlator` (which call caused it?) to `metrics`, which
+//! counts all, and `traces`, which keeps what fits. Only the events' own times move it on, so a replay gives what the
+//! live run gave.
+
+mod correlator;
+mod directory;
+mod error_names;
+mod ids;
+mod item;
+pub mod kernel_name;
+mod metrics;
+mod otlp;
+mod scopes;
+mod timeline;
+mod traces;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::correlator::Correlator;
+use self::directory::Directory;
+use self::ids::Ids;
+use self::item::{Item, Launch};
+use self::metrics::Metrics;
+use self::scopes::Scopes;
+use self::traces::Traces;
+use crate::event::{Event, Process, SourceState, Time, Watermark};
+use crate::exporter::SpanBatch;
+use crate::ledger::Ledger;
+use crate::resource;
+use crate::settings::Settings;
+use crate::summary::{Anomaly, Summary};
+
+/// gRPC servers take 4 MiB after decompression, and some proxies much less.
+pub const REQUEST_BYTES: usize = 1 << 20;
+
+/// Takes encoded OTLP requests.
+pub trait Sink {
+    fn send_spans(&self, batch: SpanBatch);
+    fn send_metrics(&self, request: Vec<u8>);
+    /// How many more bytes of spans it will take.
+    fn free_span_bytes(&self) -> usize;
+}
+
+pub struct Pipeline {
+    scopes: Scopes,
+    correlator: Correlator,
+    outputs: Outputs,
+    traces: Traces,
+    metric_interval: Duration,
+    start: Time,
+    now: Time,
+    paused: Option<Time>,
+    /// Not yet in the ledger.
+    seen: u64,
+    /// Scratch space for what the scopes give.
+    items: Vec<Item>,
+}
+
+/// What the stages after the correlator share.
+struct Outputs {
+    directory: Directory,
+    metrics: Metrics,
+    ids: Ids,
+    ledger: Arc<Ledger>,
+    sink: Rc<dyn Sink>,
+}
+
+impl Pipeline {
+    pub fn new(process: &Process, settings: &Settings, ledger: Arc<Ledger>, sink: Rc<dyn Sink>) -> Self {
+        let resource = otlp::resource(&resource::with_settings(process.resource.clone(), settings));
+        Self {
+            scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
+            correlator: Correlator::default(),
+            traces: Traces::new(&settings.pipeline, settings.export.queue_bytes, &resource, process.start),
+            outputs: Outputs {
+                directory: Directory::default(),
+                metrics: Metrics::new(&settings.pipeline, resource, process.start),
+                ids: Ids::new(process.seed),
+                ledger,
+                sink,
+            },
+            metric_interval: settings.pipeline.metric_interval,
+            start: process.start,
+            now: process.start,
+            paused: None,
+            seen: 0,
+            items: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn process(&mut self, event: Event) {
+        match event {
+            Event::Call(call) => {
+                self.seen += 1;
+                let scope = self.scopes.of_call(&call, &self.outputs.directory);
+                self.correlator.push(Item::Launch(Launch { call: Some(call), scope, ..Launch::default() }), call.end);
+            }
+            Event::Op(op) => {
+                self.seen += 1;
+                self.correlator.attach(op);
+            }
+            other => self.process_rare(other),
+        }
+        if self.correlator.is_full() {
+            self.correlator.make_room(releaser(&mut self.traces, &mut self.outputs));
+        }
+    }
+
+    fn process_rare(&mut self, event: Event) {
+        let Outputs { directory, metrics, ids, ledger, .. } = &mut self.outputs;
+        match event {
+            Event::Process(_) | Event::Call(_) | Event::Op(_) => {}
+            Event::Name { id, text } => directory.define_name(id, text),
+            Event::Device(device) => directory.define_device(*device),
+            Event::Thread { id, name } => directory.define_thread(id, name),
+            Event::Memory { device, context, bytes } => metrics.count_memory(device, context, bytes),
+            Event::ContextDestroyed { context } => metrics.destroy_context(context),
+            Event::Lost { reason, records } => {
+                ledger.seen(records);
+                ledger.dropped(reason, records);
+            }
+            Event::State { time, state } => self.set_state(state, time),
+            Event::Muted { correlation } => self.correlator.mute(correlation),
+            Event::Watermark(mark) => self.advance(mark),
+            Event::End { time } => self.now = self.now.max(time),
+            Event::RangeStart(start) => self.scopes.start_range(*start, directory, &mut self.items),
+            Event::RangeEnd { time, thread, key } => {
+                if !self.scopes.end_range(thread, key, time, &mut self.items) {
+                    metrics.note(Anomaly::ExtraPop, 1);
+                }
+            }
+            Event::BackwardStart { thread, parent, step } => self.scopes.start_backward(thread, parent, step),
+            Event::BackwardEnd { thread } => self.scopes.end_backward(thread),
+            Event::StepStart(start) => self.scopes.start_step(*start, ids, &mut self.items),
+            Event::StepEnd { time, step } => self.scopes.end_step(step, time, &mut self.items),
+            Event::RequestEnd { request } => self.items.push(Item::RequestEnd(request)),
+            Event::Flush => {
+                self.traces.close_groups(&mut self.outputs);
+                self.collect_metrics();
+            }
+        }
+        self.queue_items();
+    }
+
+    fn set_state(&mut self, state: SourceState, time: Time) {
+        self.outputs.metrics.set_state(state, time);
+        if state != SourceState::Tracing {
+            // A pause from the very start also covers the ranges from before CUDA started.
+            self.paused.get_or_insert(if time <= self.start { Time(0) } else { time });
+        } else if let Some(paused) = self.paused.take() {
+            self.scopes.resume(paused, time);
+        }
+    }
+
+    fn queue_items(&mut self) {
+        for mut item in self.items.drain(..) {
+            if let Item::RangeEnd { range, time, unclosed } = &mut item {
+                if *unclosed {
+                    self.outputs.metrics.note(Anomaly::UnclosedRange, 1);
+                }
+                match self.paused {
+                    Some(paused) if range.start >= paused => continue,
+                    Some(paused) => *time = paused,
+                    None => {}
+                }
+                self.seen += 1;
+                if self.scopes.is_too_deep(range) {
+                    self.outputs.ledger.aggregated(1);
+                    continue;
+                }
+            }
+            self.correlator.push(item, self.now);
+        }
+    }
+
+    fn advance(&mut self, mark: Watermark) {
+        self.now = mark.now;
+        self.outputs.ledger.seen(std::mem::take(&mut self.seen));
+        self.traces.set_time(mark.now);
+        let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
+        self.traces.advance(released, &mut self.outputs);
+        if self.outputs.metrics.collected + self.metric_interval <= mark.now {
+            self.collect_metrics();
+        }
+    }
+
+    /// Sends every span that is still held. Collect metrics once more when those have been delivered.
+    pub fn finish_spans(&mut self) {
+        self.scopes.end_all(self.now, &mut self.items);
+        self.queue_items();
+        self.outputs.ledger.seen(std::mem::take(&mut self.seen));
+        self.correlator.drain(releaser(&mut self.traces, &mut self.outputs));
+        self.traces.finish(&mut self.outputs);
+    }
+
+    pub fn collect_metrics(&mut self) {
+        let Outputs { directory, metrics, ledger, sink, .. } = &mut self.outputs;
+        metrics.collect(self.now, &ledger.counts(), directory, sink.as_ref());
+    }
+
+    pub fn summary(&mut self) -> Summary {
+        Summary { records: self.outputs.ledger.counts(), ..self.outputs.metrics.summary(&self.outputs.directory) }
+    }
+}
+
+fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl FnMut(Item, bool) + 'a {
+    move |item, muted| match item {
+        Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.records().into()),
+        Item::Launch(launch) => {
+            outputs.metrics.count(&launch, &mut outputs.directory);
+            traces.add_launch(launch, outputs);
+        }
+        Item::RangeEnd { range, time, unclosed } => traces.end_range(range, time, unclosed, outputs),
+        Item::StepStart(step) => traces.start_step(&step),
+        Item::StepEnd { step, time } => traces.end_step(step, time),
+        Item::RequestEnd(request) => traces.end_request(request),
+    }
+}

@@ -1,0 +1,72 @@
+//! Small helpers for building OTLP messages.
+
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue};
+use opentelemetry_proto::tonic::resource::v1::Resource;
+
+use crate::event::seconds;
+use crate::{resource, semconv};
+
+#[derive(Default)]
+pub struct Attributes(pub Vec<KeyValue>);
+
+impl Attributes {
+    fn with(mut self, key: &str, value: Value) -> Self {
+        self.0.push(KeyValue {
+            key: key.to_owned(),
+            value: Some(AnyValue { value: Some(value) }),
+            ..Default::default()
+        });
+        self
+    }
+
+    pub fn text(self, key: &str, text: impl Into<String>) -> Self {
+        self.with(key, Value::StringValue(text.into()))
+    }
+
+    pub fn known(self, key: &str, text: Option<impl Into<String>>) -> Self {
+        text.into_iter().fold(self, |attributes, text| attributes.text(key, text))
+    }
+
+    pub fn texts(self, key: &str, texts: Vec<String>) -> Self {
+        let values: Vec<_> = texts.into_iter().map(|text| AnyValue { value: Some(Value::StringValue(text)) }).collect();
+        if values.is_empty() { self } else { self.with(key, Value::ArrayValue(ArrayValue { values })) }
+    }
+
+    pub fn count(self, key: &str, count: impl Into<u64>) -> Self {
+        self.with(key, Value::IntValue(count.into().try_into().unwrap_or(i64::MAX)))
+    }
+
+    /// Left out when zero.
+    pub fn nonzero(self, key: &str, count: impl Into<u64>) -> Self {
+        match count.into() {
+            0 => self,
+            count => self.count(key, count),
+        }
+    }
+
+    pub fn seconds(self, key: &str, nanos: impl Into<Option<u64>>) -> Self {
+        nanos
+            .into()
+            .into_iter()
+            .fold(self, |attributes, nanos| attributes.with(key, Value::DoubleValue(seconds(nanos))))
+    }
+
+    /// Left out when false.
+    pub fn flag(self, key: &str, set: bool) -> Self {
+        if set { self.with(key, Value::BoolValue(true)) } else { self }
+    }
+}
+
+pub fn resource(attributes: &[(String, resource::Value)]) -> Resource {
+    let attributes = attributes.iter().fold(Attributes::default(), |all, (key, value)| match value {
+        resource::Value::Text(text) => all.text(key, text),
+        resource::Value::Int(number) => all.with(key, Value::IntValue(*number)),
+    });
+    Resource { attributes: attributes.0, ..Default::default() }
+}
+
+pub fn scope() -> InstrumentationScope {
+    let (name, version) = (semconv::SCOPE.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+    InstrumentationScope { name, version, ..Default::default() }
+}

@@ -1,0 +1,217 @@
+//! Works out which span, range and step each call belongs to. It sees events in the order that they happened.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::directory::Directory;
+use super::ids::Ids;
+use super::item::{Item, Range, RangeProgress, Scope, Step};
+use crate::event::{Call, Parent, Process, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time};
+
+/// A server inherits `TRACEPARENT` by accident, and must not gather hours of work into that trace.
+pub const TRACEPARENT_WINDOW: Duration = Duration::from_secs(600);
+pub const DEEPEST_RANGE: u32 = 64;
+/// Past these, the oldest is ended as unclosed.
+const MOST_RANGES_ON_A_THREAD: usize = 1024;
+const MOST_OPEN: usize = 1 << 16;
+const AUTOGRAD_THREAD: &str = "pt_autograd";
+
+pub struct Scopes {
+    inherited: Option<(Parent, Time)>,
+    deepest: u32,
+    /// Each thread's open ranges, oldest first.
+    ranges: HashMap<ThreadId, Vec<Rc<Range>>>,
+    free_ranges: HashMap<u64, ThreadId>,
+    open_ranges: usize,
+    roots: u64,
+    steps: HashMap<StepId, Rc<Step>>,
+    backward: HashMap<ThreadId, Vec<(Option<Parent>, StepId)>>,
+}
+
+impl Scopes {
+    pub fn new(process: &Process, max_spans_per_trace: u32) -> Self {
+        Self {
+            inherited: process.parent.map(|parent| (parent, process.start + TRACEPARENT_WINDOW)),
+            // A launch must fit in a trace with all the ranges around it.
+            deepest: DEEPEST_RANGE.min(max_spans_per_trace / 2),
+            ranges: HashMap::default(),
+            free_ranges: HashMap::default(),
+            open_ranges: 0,
+            roots: 0,
+            steps: HashMap::default(),
+            backward: HashMap::default(),
+        }
+    }
+
+    #[inline]
+    pub fn of_call(&self, call: &Call, directory: &Directory) -> Scope {
+        let scope = self.of(call.thread, call.parent, call.step, call.start, directory);
+        if let Some(step) = &scope.step {
+            step.pending.set(step.pending.get() + 1);
+        }
+        scope
+    }
+
+    #[inline]
+    fn of(&self, thread: ThreadId, parent: Option<Parent>, step: StepId, time: Time, directory: &Directory) -> Scope {
+        let on_behalf = !self.backward.is_empty()
+            && parent.is_none()
+            && directory.thread_name(thread).is_some_and(|name| name.starts_with(AUTOGRAD_THREAD));
+        if on_behalf { self.of_backward(thread, time) } else { self.resolve(thread, parent, step, time) }
+    }
+
+    /// The scope of the one thread that is in `backward()`. With several, a launch could be for any of them.
+    fn of_backward(&self, thread: ThreadId, time: Time) -> Scope {
+        // Checkpointing calls `backward()` again from the autograd thread itself.
+        let callers = self.backward.iter().filter(|(caller, _)| **caller != thread);
+        let mut scopes = callers.filter_map(|(caller, calls)| {
+            calls.last().map(|&(parent, step)| self.resolve(*caller, parent, step, time))
+        });
+        let mut scope = scopes.next().unwrap_or_else(|| self.resolve(thread, None, StepId(0), time));
+        for other in scopes {
+            let same_step = scope.step.as_ref().map(Rc::as_ptr) == other.step.as_ref().map(Rc::as_ptr);
+            scope = if scope.parent == other.parent && same_step {
+                Scope { range: None, ..scope }
+            } else {
+                Scope::default()
+            };
+        }
+        scope.inferred = scope.parent.is_some() || scope.range.is_some();
+        scope.range = self.innermost(thread, scope.parent).or(scope.range);
+        scope
+    }
+
+    #[inline]
+    fn resolve(&self, thread: ThreadId, parent: Option<Parent>, step: StepId, time: Time) -> Scope {
+        let step = (step.0 != 0).then(|| self.steps.get(&step).cloned()).flatten();
+        let parent = match &step {
+            // A span that the program opened inside the step is nearer.
+            Some(step) if parent.is_none() || parent == step.outer => Some(step.span),
+            _ => parent.or(self.inherited.filter(|&(_, until)| time < until).map(|(parent, _)| parent)),
+        };
+        Scope { parent, range: self.innermost(thread, parent), step, inferred: false }
+    }
+
+    #[inline]
+    fn innermost(&self, thread: ThreadId, parent: Option<Parent>) -> Option<Rc<Range>> {
+        let mut open = self.ranges.get(&thread)?.iter().rev();
+        open.find(|range| range.outer.parent == parent && range.depth <= self.deepest).cloned()
+    }
+
+    pub fn is_too_deep(&self, range: &Range) -> bool {
+        range.depth > self.deepest
+    }
+
+    pub fn start_range(&mut self, start: RangeStart, directory: &Directory, ended: &mut Vec<Item>) {
+        let RangeStart { time, thread, key, name, domain, parent, step } = start;
+        // One that is still open under this key lost its end.
+        self.close(thread, key, time, true, ended);
+        if self.open_ranges >= MOST_OPEN {
+            self.end_ranges(time, ended);
+        } else if let Some(open) = self.ranges.get(&thread).filter(|open| open.len() >= MOST_RANGES_ON_A_THREAD) {
+            self.close(thread, open[0].key, time, true, ended);
+        }
+        let outer = self.of(thread, parent, step, time, directory);
+        self.roots += 1;
+        let (depth, root) = outer.range.as_ref().map_or((1, self.roots), |outer| (outer.depth + 1, outer.root));
+        let range = Range { key, name, domain, thread, start: time, outer, depth, root, progress: Cell::default() };
+        self.ranges.entry(thread).or_default().push(Rc::new(range));
+        self.open_ranges += 1;
+        if let RangeKey::Free(id) = key {
+            self.free_ranges.insert(id, thread);
+        }
+    }
+
+    /// False if no such range is open.
+    pub fn end_range(&mut self, thread: ThreadId, key: RangeKey, time: Time, ended: &mut Vec<Item>) -> bool {
+        self.close(thread, key, time, false, ended)
+    }
+
+    fn close(&mut self, thread: ThreadId, key: RangeKey, time: Time, unclosed: bool, ended: &mut Vec<Item>) -> bool {
+        let thread = match key {
+            RangeKey::Free(id) => self.free_ranges.remove(&id).unwrap_or(thread),
+            RangeKey::Stacked { .. } => thread,
+        };
+        let Some(open) = self.ranges.get_mut(&thread) else { return false };
+        let Some(at) = open.iter().rposition(|range| range.key == key) else { return false };
+        // Ranges still above it on its stack lost their pops.
+        for index in (at..open.len()).rev() {
+            let stacked_above = matches!((key, open[index].key),
+                (RangeKey::Stacked { domain, .. }, RangeKey::Stacked { domain: other, .. }) if domain == other);
+            if index == at || stacked_above {
+                ended.push(Item::RangeEnd { range: open.remove(index), time, unclosed: unclosed || index != at });
+                self.open_ranges -= 1;
+            }
+        }
+        if open.is_empty() {
+            self.ranges.remove(&thread);
+        }
+        true
+    }
+
+    fn end_ranges(&mut self, time: Time, ended: &mut Vec<Item>) {
+        let mut open: Vec<Rc<Range>> = self.ranges.drain().flat_map(|(_, open)| open).collect();
+        open.sort_by_key(|range| (range.root, std::cmp::Reverse((range.depth, range.start)), range.thread.0));
+        ended.extend(open.into_iter().map(|range| Item::RangeEnd { range, time, unclosed: true }));
+        self.free_ranges.clear();
+        self.open_ranges = 0;
+    }
+
+    /// Ranges that opened during a pause are shown from its end.
+    pub fn resume(&self, paused: Time, time: Time) {
+        for range in self.ranges.values().flatten().filter(|range| range.start >= paused) {
+            range.progress.update(|progress| RangeProgress { shown_until: time, ..progress });
+        }
+    }
+
+    pub fn start_backward(&mut self, thread: ThreadId, parent: Option<Parent>, step: StepId) {
+        if self.backward.len() < MOST_OPEN {
+            let calls = self.backward.entry(thread).or_default();
+            calls.truncate(MOST_RANGES_ON_A_THREAD);
+            calls.push((parent, step));
+        }
+    }
+
+    pub fn end_backward(&mut self, thread: ThreadId) {
+        if self.backward.get_mut(&thread).is_some_and(|calls| calls.pop().is_none() || calls.is_empty()) {
+            self.backward.remove(&thread);
+        }
+    }
+
+    /// A step is sampled if one of its requests is, or none of them has a span at all.
+    ///
+    /// It starts a trace of its own. The span that is current in a batching loop is at best one that lasts for hours,
+    /// and at worst that of whichever request happened to start the loop.
+    pub fn start_step(&mut self, start: StepStart, ids: &mut Ids, items: &mut Vec<Item>) {
+        if self.steps.len() >= MOST_OPEN {
+            self.end_steps(start.time, items);
+        }
+        let StepStart { time, thread, step: id, name, parent: outer, members } = start;
+        self.end_step(id, time, items);
+        let mut requests = members.iter().filter_map(|member| member.request).peekable();
+        let sampled = requests.peek().is_none() || requests.any(|request| request.is_sampled());
+        let span = Parent { trace_id: ids.trace(), span_id: ids.span(), flags: sampled.into() };
+        let (pending, kept, work) = Default::default();
+        let step = Rc::new(Step { name, thread, start: time, outer, span, members, pending, kept, work });
+        self.steps.insert(id, Rc::clone(&step));
+        items.push(Item::StepStart(step));
+    }
+
+    pub fn end_step(&mut self, id: StepId, time: Time, ended: &mut Vec<Item>) {
+        ended.extend(self.steps.remove(&id).map(|step| Item::StepEnd { step, time }));
+    }
+
+    fn end_steps(&mut self, time: Time, ended: &mut Vec<Item>) {
+        let mut open: Vec<_> = self.steps.drain().collect();
+        open.sort_by_key(|(id, _)| id.0);
+        ended.extend(open.into_iter().map(|(_, step)| Item::StepEnd { step, time }));
+    }
+
+    pub fn end_all(&mut self, time: Time, ended: &mut Vec<Item>) {
+        self.end_ranges(time, ended);
+        self.end_steps(time, ended);
+    }
+}

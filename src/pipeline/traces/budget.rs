@@ -1,0 +1,101 @@
+//! Decides how many spans may be made: by the second under `auto`, in each trace, and by the sampler.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use opentelemetry::trace::{SpanKind, TraceId};
+use opentelemetry_sdk::trace::{self as sdk, SamplingDecision, ShouldSample};
+
+use crate::event::{Parent, Time, seconds};
+use crate::settings::Sampler;
+
+/// A quarter of a second's spans is kept back from detail, so that `gpu work` spans go last.
+const RESERVE_SECONDS: f64 = 0.25;
+/// A trace's count is remembered while at least this many newer traces come.
+const TRACES_REMEMBERED: usize = 1 << 15;
+
+/// A token bucket on event time. It holds a second's spans and the reserve.
+pub struct Budget {
+    /// `None` under `full`.
+    rate: Option<f64>,
+    tokens: f64,
+    filled: Time,
+}
+
+impl Budget {
+    pub fn new(spans_a_second: Option<u32>, now: Time) -> Self {
+        let rate = spans_a_second.map(f64::from);
+        Self { rate, tokens: rate.map_or(0.0, capacity), filled: now }
+    }
+
+    pub fn refill(&mut self, now: Time) {
+        if let Some(rate) = self.rate {
+            self.tokens = capacity(rate).min(self.tokens + rate * seconds(now.nanos_since(self.filled)));
+        }
+        self.filled = now;
+    }
+
+    /// For a span that holds totals.
+    pub fn take_one(&mut self) -> bool {
+        self.take_one_above(0.0)
+    }
+
+    /// A server may run thousands of steps a second, which must leave some for the requests' own spans.
+    pub fn take_one_for_step(&mut self) -> bool {
+        self.take_one_above(RESERVE_SECONDS / 2.0)
+    }
+
+    fn take_one_above(&mut self, reserve_seconds: f64) -> bool {
+        let allowed = self.rate.is_none_or(|rate| self.tokens >= 1.0 + rate * reserve_seconds);
+        self.spend(allowed.into());
+        allowed
+    }
+
+    /// How many of the `wanted` detail spans may be made. One whole group is worth more than scraps of many, so a
+    /// part is granted only when it is a large one.
+    pub fn detail_allowed(&self, wanted: u32) -> u32 {
+        let Some(rate) = self.rate else { return wanted };
+        let spare = self.tokens - rate * RESERVE_SECONDS;
+        if spare >= f64::from(wanted) || spare >= rate / 2.0 { wanted.min(spare as u32) } else { 0 }
+    }
+
+    pub fn spend(&mut self, spans: u32) {
+        self.tokens -= f64::from(spans);
+    }
+}
+
+fn capacity(rate: f64) -> f64 {
+    rate * (1.0 + RESERVE_SECONDS)
+}
+
+/// How many of our spans a trace has, or has been promised.
+pub type Usage = Rc<Cell<u32>>;
+
+#[derive(Default)]
+pub struct Usages {
+    recent: HashMap<[u8; 16], Usage>,
+    older: HashMap<[u8; 16], Usage>,
+}
+
+impl Usages {
+    pub fn of(&mut self, trace_id: [u8; 16]) -> Usage {
+        if self.recent.len() >= TRACES_REMEMBERED {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        Rc::clone(self.recent.entry(trace_id).or_insert_with(|| self.older.remove(&trace_id).unwrap_or_default()))
+    }
+}
+
+/// An unsampled parent is final whatever the sampler: our spans would have no parent in the backend.
+pub fn is_sampled(sampler: Sampler, trace_id: [u8; 16], parent: Option<Parent>) -> bool {
+    match parent {
+        Some(parent) if !parent.is_sampled() => false,
+        Some(_) if sampler.follows_parent => true,
+        _ => {
+            let by_ratio = sdk::Sampler::TraceIdRatioBased(sampler.ratio);
+            let result = by_ratio.should_sample(None, TraceId::from_bytes(trace_id), "", &SpanKind::Internal, &[], &[]);
+            result.decision == SamplingDecision::RecordAndSample
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! One open `gpu work` span: its place in a trace, its totals, and the detail that may get spans.
+
+use std::rc::Rc;
+
+use super::budget::Usage;
+use super::totals::{KernelSum, Totals};
+use crate::event::{Parent, Time, Work};
+use crate::pipeline::directory::Directory;
+use crate::pipeline::item::{Launch, Range, RangeProgress};
+
+/// More than any span takes, apart from its names.
+const SPAN_BYTES: usize = 512;
+
+pub struct Placement {
+    /// The `gpu work` span itself. Its flags say whether it is sampled.
+    pub span: Parent,
+    pub parent: Option<Parent>,
+    pub links: Vec<(&'static str, Parent)>,
+    pub usage: Usage,
+}
+
+/// The part of a range that falls within one group.
+pub struct Piece {
+    pub range: Rc<Range>,
+    pub outer: Option<usize>,
+    /// When the range ended in this group, and whether it had to be ended for the program.
+    pub end: Option<(Time, bool)>,
+    /// The latest call or range within it.
+    pub active: Time,
+    pub kernels: KernelSum,
+}
+
+pub struct Group {
+    pub number: u64,
+    pub placement: Placement,
+    pub opened: Time,
+    /// The end of its latest call or range.
+    pub active: Time,
+    pub totals: Totals,
+    /// Each after the one around it.
+    pub pieces: Vec<Piece>,
+    pub launches: Vec<(Launch, Option<usize>)>,
+    /// The spans that `pieces` and `launches` would make, and a bound on their bytes.
+    pub detail_spans: u32,
+    pub detail_bytes: usize,
+    /// All of its records, with those that found no room.
+    pub records: u64,
+    /// Once a launch finds no room, later ones are left out too, so that the detail has no holes.
+    is_summarising: bool,
+}
+
+impl Group {
+    pub fn new(number: u64, placement: Placement, time: Time) -> Self {
+        placement.usage.update(|spans| spans + 1);
+        Self {
+            number,
+            is_summarising: !placement.span.is_sampled(),
+            placement,
+            opened: time,
+            active: time,
+            totals: Totals::new(time),
+            pieces: Vec::new(),
+            launches: Vec::new(),
+            detail_spans: 0,
+            detail_bytes: 0,
+            records: 0,
+        }
+    }
+
+    /// How many more spans its trace may get, if it is to have at most `cap`.
+    pub fn room(&self, cap: u32) -> u32 {
+        cap.saturating_sub(self.placement.usage.get())
+    }
+
+    pub fn has_open_range(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.end.is_none())
+    }
+
+    /// How many of this range and those around it have no piece here yet.
+    #[inline]
+    pub fn missing_pieces(&self, range: Option<&Rc<Range>>) -> u32 {
+        unended(range).take_while(|range| self.piece_of(range).is_none()).count() as u32
+    }
+
+    /// Counts the launch, and keeps it as detail if its trace stays within `cap`.
+    #[inline]
+    pub fn add_launch(&mut self, launch: Launch, cap: u32, directory: &mut Directory) {
+        self.records += u64::from(launch.records());
+        let kernels = self.totals.add(&launch, directory);
+        self.active = launch.call.as_ref().map_or(self.active, |call| self.active.max(call.end));
+        let range = launch.scope.range.as_ref();
+        let missing = self.missing_pieces(range);
+        self.is_summarising |= missing >= self.room(cap);
+        let piece = if self.is_summarising { self.nearest_piece(range) } else { self.make_pieces(range) };
+        if let Some(piece) = piece {
+            self.pieces[piece].kernels.add(kernels);
+            self.pieces[piece].active = self.active;
+        }
+        if !self.is_summarising {
+            self.keep(launch, piece, self.room(cap), directory);
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, mut launch: Launch, piece: Option<usize>, room: u32, directory: &Directory) {
+        if launch.spans() > room {
+            self.is_summarising = true;
+            if !launch.trim(room) {
+                return;
+            }
+        }
+        // A kernel's span has its short name and its full one.
+        let name_bytes =
+            |work: &Work| if let Work::Kernel { name, .. } = work { 2 * directory.text(*name).len() } else { 0 };
+        self.charge(launch.spans(), launch.ops.iter().map(|op| name_bytes(&op.work)).sum());
+        self.launches.push((launch, piece));
+    }
+
+    pub fn end_range(&mut self, range: &Rc<Range>, time: Time, unclosed: bool, cap: u32) {
+        self.records += 1;
+        self.active = self.active.max(time);
+        self.is_summarising |= self.missing_pieces(Some(range)) > self.room(cap);
+        if !self.is_summarising {
+            self.make_pieces(Some(range));
+        }
+        if let Some(piece) = self.piece_of(range) {
+            self.pieces[piece].end = Some((time, unclosed));
+            self.pieces[piece].active = time;
+        }
+        range.progress.update(|progress| RangeProgress { ended: true, ..progress });
+    }
+
+    #[inline]
+    fn piece_of(&self, range: &Range) -> Option<usize> {
+        range.progress.get().piece.filter(|&(group, _)| group == self.number).map(|(_, index)| index)
+    }
+
+    fn nearest_piece(&self, range: Option<&Rc<Range>>) -> Option<usize> {
+        unended(range).find_map(|range| self.piece_of(range))
+    }
+
+    #[inline]
+    fn make_pieces(&mut self, range: Option<&Rc<Range>>) -> Option<usize> {
+        let range = unended(range).next()?;
+        self.piece_of(range).or_else(|| {
+            let outer = self.make_pieces(range.outer.range.as_ref());
+            let (index, kernels) = (self.pieces.len(), KernelSum::default());
+            range.progress.update(|progress| RangeProgress { piece: Some((self.number, index)), ..progress });
+            self.pieces.push(Piece { range: Rc::clone(range), outer, end: None, active: range.start, kernels });
+            self.charge(1, range.name.len());
+            Some(index)
+        })
+    }
+
+    #[inline]
+    fn charge(&mut self, spans: u32, name_bytes: usize) {
+        self.detail_spans += spans;
+        self.detail_bytes += spans as usize * SPAN_BYTES + name_bytes;
+        self.placement.usage.update(|used| used + spans);
+    }
+}
+
+/// The range and those around it, innermost first. A range that ends on another thread can end before one inside it.
+#[inline]
+fn unended(range: Option<&Rc<Range>>) -> impl Iterator<Item = &Rc<Range>> {
+    std::iter::successors(range, |range| range.outer.range.as_ref()).filter(|range| !range.progress.get().ended)
+}

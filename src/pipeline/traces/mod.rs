@@ -1,0 +1,268 @@
+//! Gathers launches into `gpu work` groups, and says when each closes and in which trace it goes.
+
+mod blocks;
+mod budget;
+mod emit;
+mod group;
+mod steps;
+mod totals;
+mod writer;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use opentelemetry_proto::tonic::resource::v1::Resource;
+
+use self::blocks::Blocks;
+use self::budget::{Budget, Usage, Usages, is_sampled};
+use self::emit::Emitter;
+use self::group::{Group, Placement};
+use self::steps::Steps;
+use self::writer::Writer;
+use super::Outputs;
+use super::ids::Ids;
+use super::item::{Launch, Range, Scope, Step};
+use crate::event::{Parent, Time};
+use crate::settings::{Mode, PipelineSettings, Sampler};
+
+/// We may never see the parent span end, so a group closes when it has been quiet for this long,
+const QUIET: Duration = Duration::from_millis(200);
+/// and in any case when it has taken calls for this long.
+const LONGEST: Duration = Duration::from_secs(1);
+const MOST_GROUPS: usize = 8192;
+
+/// What a group's work has in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Parent(Parent),
+    OutermostRange(u64),
+    Nothing,
+}
+
+impl Key {
+    #[inline]
+    fn of(scope: &Scope, range: Option<&Rc<Range>>) -> Self {
+        match (scope.parent, range) {
+            (Some(parent), _) => Self::Parent(parent),
+            (None, Some(range)) => Self::OutermostRange(range.root),
+            (None, None) => Self::Nothing,
+        }
+    }
+}
+
+pub struct Traces {
+    mode: Mode,
+    cap: u32,
+    sampler: Sampler,
+    groups: HashMap<Key, Box<Group>>,
+    opened: u64,
+    usages: Usages,
+    steps: Steps,
+    emitter: Emitter,
+    now: Time,
+}
+
+impl Traces {
+    pub fn new(settings: &PipelineSettings, queue_bytes: usize, resource: &Resource, start: Time) -> Self {
+        Self {
+            mode: settings.mode,
+            cap: settings.max_spans_per_trace,
+            sampler: settings.sampler,
+            groups: HashMap::default(),
+            opened: 0,
+            usages: Usages::default(),
+            steps: Steps::default(),
+            emitter: Emitter {
+                writer: Writer::new(resource),
+                budget: Budget::new((settings.mode == Mode::Auto).then_some(settings.span_budget), start),
+                blocks: Blocks::default(),
+                reserved_bytes: queue_bytes / 8,
+            },
+            now: start,
+        }
+    }
+
+    pub fn set_time(&mut self, now: Time) {
+        self.now = now;
+        self.emitter.budget.refill(now);
+    }
+
+    #[inline]
+    pub fn add_launch(&mut self, mut launch: Launch, outputs: &mut Outputs) {
+        if let Some(step) = &launch.scope.step {
+            Steps::count(step, &launch);
+        }
+        if is_unwanted(&launch.scope) {
+            return outputs.ledger.aggregated(launch.records().into());
+        }
+        let first_op = || launch.ops.iter().find(|op| op.is_timed()).map_or(self.now, |op| op.start);
+        let time = launch.call.as_ref().map_or_else(first_op, |call| call.start);
+        let (key, mode, cap) = (Key::of(&launch.scope, launch.scope.range.as_ref()), self.mode, self.cap);
+        loop {
+            let detail_cap = self.detail_cap(key);
+            let group = self.group(key, time, outputs);
+            let room = group.room(cap).saturating_sub(group.missing_pieces(launch.scope.range.as_ref()));
+            if mode == Mode::Auto || launch.spans() <= room || !group.placement.span.is_sampled() {
+                return group.add_launch(launch, detail_cap, &mut outputs.directory);
+            }
+            // Only a launch that no trace could hold whole is split.
+            let depth = launch.scope.range.as_ref().map_or(0, |range| range.depth);
+            if 1 + depth + launch.spans() > cap
+                && let Some(first) = launch.split(room)
+            {
+                group.add_launch(first, cap, &mut outputs.directory);
+            }
+            self.continue_in_new_trace(key, time, outputs);
+        }
+    }
+
+    pub fn end_range(&mut self, range: Rc<Range>, time: Time, unclosed: bool, outputs: &mut Outputs) {
+        if is_unwanted(&range.outer) {
+            return outputs.ledger.aggregated(1);
+        }
+        let (key, mode, cap) = (Key::of(&range.outer, Some(&range)), self.mode, self.cap);
+        // A range that the group holds already ends there, however late.
+        let holds_it = self.groups.get(&key).filter(|group| group.missing_pieces(Some(&range)) == 0);
+        let group = self.group(key, holds_it.map_or(time, |group| group.opened), outputs);
+        if mode == Mode::Full && group.missing_pieces(Some(&range)) > group.room(cap) {
+            self.continue_in_new_trace(key, time, outputs);
+        }
+        let detail_cap = self.detail_cap(key);
+        if let Some(group) = self.groups.get_mut(&key) {
+            group.end_range(&range, time, unclosed, detail_cap);
+            if matches!(key, Key::OutermostRange(_)) && !group.has_open_range() && range.depth == 1 {
+                self.close(key, outputs);
+            }
+        }
+    }
+
+    /// `auto` keeps a tenth of the application's trace for the totals of later groups.
+    #[inline]
+    fn detail_cap(&self, key: Key) -> u32 {
+        if self.mode == Mode::Auto && matches!(key, Key::Parent(_)) { self.cap - self.cap / 10 } else { self.cap }
+    }
+
+    #[inline]
+    fn group(&mut self, key: Key, time: Time, outputs: &mut Outputs) -> &mut Group {
+        if self.groups.get(&key).is_some_and(|group| is_over(group, time)) {
+            self.close(key, outputs);
+        } else if self.groups.len() >= MOST_GROUPS {
+            self.close_where(|_| true, outputs);
+        }
+        self.groups.entry(key).or_insert_with(|| {
+            let placement = place(key, self.cap, self.sampler, &mut self.usages, &mut outputs.ids);
+            self.opened += 1;
+            Box::new(Group::new(self.opened, placement, time))
+        })
+    }
+
+    fn continue_in_new_trace(&mut self, key: Key, time: Time, outputs: &mut Outputs) {
+        let Some(mut full) = self.groups.remove(&key) else { return };
+        let mut next = root(&mut outputs.ids, full.placement.span.is_sampled());
+        next.links.push(("previous", full.placement.span));
+        if let Key::Parent(parent) = key {
+            next.links.push(("parent", parent));
+        }
+        full.placement.links.push(("next", next.span));
+        self.emitter.emit(*full, outputs);
+        self.opened += 1;
+        self.groups.insert(key, Box::new(Group::new(self.opened, next, time)));
+    }
+
+    pub fn start_step(&mut self, step: &Step) {
+        let has_requests = step.members.iter().any(|member| member.request.is_some());
+        let sampled = is_sampled(self.sampler, step.span.trace_id, has_requests.then_some(step.span));
+        step.kept.set(sampled && self.emitter.budget.take_one_for_step());
+        if step.kept.get() {
+            self.usages.of(step.span.trace_id).set(1);
+        }
+        self.steps.start(step);
+    }
+
+    pub fn end_step(&mut self, step: Rc<Step>, time: Time) {
+        self.steps.end(step, time);
+    }
+
+    pub fn end_request(&mut self, request: Parent) {
+        self.steps.end_request(request);
+    }
+
+    /// Every call that ended before `released` has been added, bar those that CUPTI is holding back.
+    pub fn advance(&mut self, released: Time, outputs: &mut Outputs) {
+        self.close_steps(released, outputs);
+        // Calls that wait for their records must not hold back for long what is already here.
+        let time = released.max(self.now - LONGEST);
+        self.close_where(|group| is_over(group, time), outputs);
+        self.emitter.writer.send(outputs.sink.as_ref());
+    }
+
+    pub fn close_groups(&mut self, outputs: &mut Outputs) {
+        self.close_where(|_| true, outputs);
+        self.emitter.writer.send(outputs.sink.as_ref());
+    }
+
+    pub fn finish(&mut self, outputs: &mut Outputs) {
+        self.close_steps(Time::MAX, outputs);
+        self.close_groups(outputs);
+    }
+
+    fn close_steps(&mut self, released: Time, outputs: &mut Outputs) {
+        let closed = self.steps.close_steps(&mut self.emitter, outputs);
+        for (parent, request) in self.steps.finished_requests(released) {
+            let usage = self.usages.of(parent.trace_id);
+            if usage.get() < self.cap
+                && is_sampled(self.sampler, parent.trace_id, Some(parent))
+                && self.emitter.budget.take_one()
+            {
+                usage.update(|spans| spans + 1);
+                request.write(parent, &mut self.emitter, outputs);
+            }
+        }
+        closed.iter().for_each(|step| self.close(Key::Parent(step.span), outputs));
+    }
+
+    fn close(&mut self, key: Key, outputs: &mut Outputs) {
+        if let Some(group) = self.groups.remove(&key) {
+            self.emitter.emit(*group, outputs);
+        }
+    }
+
+    fn close_where(&mut self, is_due: impl Fn(&Group) -> bool, outputs: &mut Outputs) {
+        let mut due: Vec<_> = self.groups.extract_if(|_, group| is_due(group)).map(|(_, group)| group).collect();
+        due.sort_by_key(|group| group.number);
+        due.into_iter().for_each(|group| self.emitter.emit(*group, outputs));
+    }
+}
+
+/// Whether its spans would have no parent in the backend.
+#[inline]
+fn is_unwanted(scope: &Scope) -> bool {
+    scope.parent.is_some_and(|parent| {
+        !parent.is_sampled() || scope.step.as_ref().is_some_and(|step| step.span == parent && !step.kept.get())
+    })
+}
+
+#[inline]
+fn is_over(group: &Group, time: Time) -> bool {
+    group.opened + LONGEST <= time || (group.totals.end.max(group.active) + QUIET <= time && !group.has_open_range())
+}
+
+fn root(ids: &mut Ids, sampled: bool) -> Placement {
+    let span = Parent { trace_id: ids.trace(), span_id: ids.span(), flags: sampled.into() };
+    Placement { span, parent: None, links: Vec::new(), usage: Usage::default() }
+}
+
+fn place(key: Key, cap: u32, sampler: Sampler, usages: &mut Usages, ids: &mut Ids) -> Placement {
+    let Key::Parent(parent) = key else {
+        let mut placement = root(ids, true);
+        placement.span.flags = is_sampled(sampler, placement.span.trace_id, None).into();
+        return placement;
+    };
+    let (sampled, usage) = (is_sampled(sampler, parent.trace_id, Some(parent)), usages.of(parent.trace_id));
+    if usage.get() >= cap {
+        return Placement { links: vec![("parent", parent)], ..root(ids, sampled) };
+    }
+    let span = Parent { trace_id: parent.trace_id, span_id: ids.span(), flags: sampled.into() };
+    Placement { span, parent: Some(parent), links: Vec::new(), usage }
+}

@@ -1,0 +1,147 @@
+//! Batched serving: a span for each step, and one in each request's trace for its share of its steps.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use opentelemetry_proto::tonic::trace::v1::Span;
+
+use super::blocks::{on_thread, operation};
+use super::emit::{Emitter, link};
+use super::writer::span;
+use crate::event::{Parent, Time, Work};
+use crate::pipeline::Outputs;
+use crate::pipeline::item::{Launch, Step};
+use crate::semconv;
+
+/// A request that was never said to be finished is taken to be, after this long in no step.
+const REQUEST_QUIET: Duration = Duration::from_secs(10);
+const MOST_REQUESTS: usize = 1 << 16;
+const MOST_LINKS: usize = 1024;
+
+pub struct Request {
+    start: Time,
+    end: Time,
+    open_steps: u32,
+    steps: u32,
+    share_nanos: f64,
+    slowest_nanos: u64,
+    /// The slowest step that has a span.
+    linked: Option<(u64, Parent)>,
+    finished: bool,
+}
+
+#[derive(Default)]
+pub struct Steps {
+    /// Ended, and perhaps still waiting for some of their work.
+    ended: Vec<Rc<Step>>,
+    requests: HashMap<Parent, Request>,
+}
+
+impl Steps {
+    pub fn start(&mut self, step: &Step) {
+        for parent in step.members.iter().filter_map(|member| member.request).filter(Parent::is_sampled) {
+            if self.requests.len() < MOST_REQUESTS || self.requests.contains_key(&parent) {
+                self.requests.entry(parent).or_insert_with(|| Request::new(step.start)).open_steps += 1;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn count(step: &Step, launch: &Launch) {
+        step.pending.update(|pending| pending.saturating_sub(1));
+        let mut work = step.work.borrow_mut();
+        for op in &launch.ops {
+            work.kernels += u64::from(matches!(op.work, Work::Kernel { .. }));
+            if op.is_timed() {
+                work.busy.add(op.start, op.end);
+                work.end = work.end.max(op.end);
+            }
+        }
+    }
+
+    pub fn end(&mut self, step: Rc<Step>, time: Time) {
+        let end = step.work.borrow().end.max(time);
+        step.work.borrow_mut().end = end;
+        self.ended.push(step);
+    }
+
+    pub fn end_request(&mut self, parent: Parent) {
+        self.requests.entry(parent).and_modify(|request| request.finished = true);
+    }
+
+    /// Writes the spans of the steps whose work is all in, and returns those steps.
+    pub fn close_steps(&mut self, emitter: &mut Emitter, outputs: &Outputs) -> Vec<Rc<Step>> {
+        let done: Vec<_> = self.ended.extract_if(.., |step| step.pending.get() == 0).collect();
+        done.iter().for_each(|step| self.close_step(step, emitter, outputs));
+        done
+    }
+
+    fn close_step(&mut self, step: &Step, emitter: &mut Emitter, outputs: &Outputs) {
+        let mut work = step.work.borrow_mut();
+        let (busy, nanos) = (work.busy.busy_nanos(), work.end.nanos_since(step.start));
+        let weights: f64 = step.members.iter().map(|member| member.weight).sum();
+        for member in &step.members {
+            let Some(request) = member.request.and_then(|parent| self.requests.get_mut(&parent)) else { continue };
+            let share = if weights > 0.0 { member.weight / weights } else { 1.0 / step.members.len() as f64 };
+            request.share_nanos += busy as f64 * share;
+            request.open_steps = request.open_steps.saturating_sub(1);
+            request.steps += 1;
+            request.end = request.end.max(work.end);
+            request.slowest_nanos = request.slowest_nanos.max(nanos);
+            if step.kept.get() && request.linked.is_none_or(|(slowest, _)| slowest < nanos) {
+                request.linked = Some((nanos, step.span));
+            }
+        }
+        if step.kept.get() {
+            let attributes = on_thread("step", step.thread, &outputs.directory)
+                .count(semconv::STEP_REQUESTS, step.members.len() as u64)
+                .count(semconv::KERNELS, work.kernels)
+                .seconds(semconv::BUSY, busy);
+            let requests = step.members.iter().filter_map(|member| member.request).filter(Parent::is_sampled);
+            let links = requests.take(MOST_LINKS).map(|request| link("request", request)).collect();
+            emitter.write_one(
+                step.span,
+                None,
+                (step.start, work.end),
+                &Span { links, ..span(&*step.name, attributes) },
+                outputs,
+            );
+        }
+    }
+
+    /// The requests that will be in no more steps, by what is known of the program up to `now`.
+    pub fn finished_requests(&mut self, now: Time) -> Vec<(Parent, Request)> {
+        let is_over =
+            |request: &Request| request.open_steps == 0 && (request.finished || request.end + REQUEST_QUIET <= now);
+        let mut over: Vec<_> = self.requests.extract_if(|_, request| is_over(request)).collect();
+        over.sort_by_key(|(parent, request)| (request.start, parent.span_id));
+        over
+    }
+}
+
+impl Request {
+    fn new(start: Time) -> Self {
+        Self {
+            start,
+            end: start,
+            open_steps: 0,
+            steps: 0,
+            share_nanos: 0.0,
+            slowest_nanos: 0,
+            linked: None,
+            finished: false,
+        }
+    }
+
+    pub fn write(&self, parent: Parent, emitter: &mut Emitter, outputs: &mut Outputs) {
+        let attributes = operation("request")
+            .count(semconv::REQUEST_STEPS, self.steps)
+            .seconds(semconv::REQUEST_SHARE, self.share_nanos.round() as u64)
+            .seconds(semconv::REQUEST_SLOWEST_STEP, self.slowest_nanos);
+        let links = self.linked.map(|(_, step)| link("slowest_step", step)).into_iter().collect();
+        let own = Parent { span_id: outputs.ids.span(), ..parent };
+        let summary = Span { links, ..span(semconv::REQUEST_SPAN, attributes) };
+        emitter.write_one(own, Some(parent), (self.start, self.end), &summary, outputs);
+    }
+}

@@ -1,0 +1,47 @@
+//! A file of the source's events. `docs/recording.md` describes the format.
+
+mod deltas;
+mod frame;
+mod reader;
+mod writer;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use self::reader::{Flaw, RecordedProcess, Recording};
+pub use self::writer::{Recorder, start_afresh};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{} {problem}", path.display())]
+pub struct RecordingError {
+    path: PathBuf,
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("cannot be read: {0}")]
+    Read(io::Error),
+    #[error("cannot be written: {0}")]
+    Write(io::Error),
+    #[error("is not a regular file, so it cannot be a recording")]
+    NotAFile,
+    #[error("is empty: the recorded program never started CUDA")]
+    Empty,
+    #[error("is not a cupti-otel recording. Give the path that was given to --record")]
+    Foreign,
+    #[error("exists and is not a cupti-otel recording, so it was left as it is. Record to another path")]
+    WouldOverwrite,
+    #[error("has format version {0}, and this cupti-otel reads version {ours}. Upgrade cupti-otel", ours = frame::VERSION)]
+    Version(u16),
+    #[error("is cut off or damaged before the end of its first frame, so nothing in it can be read")]
+    NothingWhole,
+    #[error("has a frame at byte {0} that this version cannot decode. If a newer cupti-otel wrote it, upgrade")]
+    Undecodable(u64),
+}
+
+impl Problem {
+    fn with(self, path: &Path) -> RecordingError {
+        RecordingError { path: path.to_owned(), problem: self }
+    }
+}

@@ -1,0 +1,181 @@
+//! Finds a recording's whole frames, then gives each process's events.
+
+use std::fmt;
+use std::fs::OpenOptions;
+use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use foldhash::HashMap;
+
+use super::deltas::Deltas;
+use super::frame::{self, HEADER_BYTES, Header, MAGIC, MOST_PAYLOAD_BYTES, VERSION};
+use super::{Problem, RecordingError};
+use crate::event::{Event, Time};
+
+const SEARCH_BYTES: usize = 64 << 10;
+
+trait Bytes: Read + Seek {}
+impl<T: Read + Seek> Bytes for T {}
+
+/// One process's frames, in order.
+#[derive(Clone, Default)]
+pub struct RecordedProcess {
+    /// The offset and length of each.
+    frames: Vec<(u64, usize)>,
+    pub end: Time,
+    pub missing_frames: u32,
+}
+
+/// Bytes that belong to no whole frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    CutOff { at: u64, bytes: u64 },
+    Damaged { at: u64, bytes: u64 },
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::CutOff { at, bytes } => {
+                write!(formatter, "is cut off: it is whole up to byte {at}, and {bytes} bytes follow")
+            }
+            Self::Damaged { at, bytes } => {
+                write!(formatter, "is damaged: {bytes} bytes from byte {at} on were skipped")
+            }
+        }
+    }
+}
+
+pub struct Recording {
+    path: PathBuf,
+    source: Box<dyn Bytes>,
+    pub bytes: u64,
+    /// In the order that they started.
+    pub processes: Vec<RecordedProcess>,
+    pub flaws: Vec<Flaw>,
+    buffer: Vec<u8>,
+}
+
+impl Recording {
+    pub fn open(path: &Path) -> Result<Self, RecordingError> {
+        // Not blocking, in case it is a FIFO.
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        match file.and_then(|file| Ok((file.metadata()?, file))) {
+            Ok((metadata, file)) if metadata.is_file() => Self::index(path, Box::new(file), metadata.len()),
+            Ok(_) => Err(Problem::NotAFile.with(path)),
+            Err(error) => Err(Problem::Read(error).with(path)),
+        }
+    }
+
+    pub fn from_bytes(name: &str, bytes: impl AsRef<[u8]> + 'static) -> Result<Self, RecordingError> {
+        let length = bytes.as_ref().len() as u64;
+        Self::index(Path::new(name), Box::new(Cursor::new(bytes)), length)
+    }
+
+    fn index(path: &Path, source: Box<dyn Bytes>, bytes: u64) -> Result<Self, RecordingError> {
+        let (processes, flaws, buffer) = Default::default();
+        let mut recording = Self { path: path.to_owned(), source, bytes, processes, flaws, buffer };
+        recording.find_frames().map_err(|problem| problem.with(path))?;
+        Ok(recording)
+    }
+
+    fn find_frames(&mut self) -> Result<(), Problem> {
+        match self.read(0, MAGIC.len() + 2)? {
+            [] => return Err(Problem::Empty),
+            start if !start.starts_with(&MAGIC[..MAGIC.len().min(start.len())]) => return Err(Problem::Foreign),
+            &[_, _, _, _, _, _, _, _, low, high] if u16::from_le_bytes([low, high]) != VERSION => {
+                return Err(Problem::Version(u16::from_le_bytes([low, high])));
+            }
+            _ => {}
+        }
+        // By process: its place in the list, and the sequence number that comes next.
+        let (mut known, mut at) = (HashMap::<u64, (usize, u32)>::default(), 0);
+        while at < self.bytes {
+            let Some(header) = self.whole_frame(at)? else {
+                let next = self.next_whole_frame(at + 1)?;
+                let bytes = next.unwrap_or(self.bytes) - at;
+                self.flaws.push(if next.is_some() { Flaw::Damaged { at, bytes } } else { Flaw::CutOff { at, bytes } });
+                at += bytes;
+                continue;
+            };
+            if header.version != VERSION {
+                return Err(Problem::Version(header.version));
+            }
+            // The same process comes twice if a recording was joined to itself.
+            if header.sequence == 0 || !known.contains_key(&header.process) {
+                known.insert(header.process, (self.processes.len(), 0));
+                self.processes.push(RecordedProcess::default());
+            }
+            let length = HEADER_BYTES + header.payload_bytes as usize;
+            if let Some((index, next)) = known.get_mut(&header.process) {
+                let process = &mut self.processes[*index];
+                process.missing_frames = process.missing_frames.saturating_add(header.sequence.saturating_sub(*next));
+                process.frames.push((at, length));
+                process.end = header.time;
+                *next = header.sequence.wrapping_add(1);
+            }
+            at += length as u64;
+        }
+        if self.processes.is_empty() { Err(Problem::NothingWhole) } else { Ok(()) }
+    }
+
+    fn whole_frame(&mut self, at: u64) -> Result<Option<Header>, Problem> {
+        let Some(&bytes) = self.read(at, HEADER_BYTES)?.first_chunk() else { return Ok(None) };
+        let room = (self.bytes - at).saturating_sub(HEADER_BYTES as u64).min(MOST_PAYLOAD_BYTES as u64);
+        let Some(header) = Header::parse(&bytes).filter(|header| u64::from(header.payload_bytes) <= room) else {
+            return Ok(None);
+        };
+        let payload = self.read(at + HEADER_BYTES as u64, header.payload_bytes as usize)?;
+        Ok(frame::is_intact(&bytes, payload).then_some(header))
+    }
+
+    fn next_whole_frame(&mut self, mut from: u64) -> Result<Option<u64>, Problem> {
+        while from < self.bytes {
+            let window = self.read(from, SEARCH_BYTES + MAGIC.len() - 1)?;
+            let starts = window.windows(MAGIC.len()).zip(from..).filter(|(bytes, _)| **bytes == MAGIC);
+            for at in starts.map(|(_, at)| at).collect::<Vec<u64>>() {
+                if self.whole_frame(at)?.is_some() {
+                    return Ok(Some(at));
+                }
+            }
+            from += SEARCH_BYTES as u64;
+        }
+        Ok(None)
+    }
+
+    /// Fewer bytes at the end of the file.
+    fn read(&mut self, at: u64, length: usize) -> Result<&[u8], Problem> {
+        self.buffer.clear();
+        self.source.seek(SeekFrom::Start(at)).map_err(Problem::Read)?;
+        self.source.by_ref().take(length as u64).read_to_end(&mut self.buffer).map_err(Problem::Read)?;
+        Ok(&self.buffer)
+    }
+
+    /// Gives `take` the process's events, and `progress` the length of each frame that is done.
+    pub fn events(
+        &mut self,
+        process: &RecordedProcess,
+        mut take: impl FnMut(Event),
+        mut progress: impl FnMut(usize),
+    ) -> Result<(), RecordingError> {
+        let mut unpacked = Vec::with_capacity(MOST_PAYLOAD_BYTES);
+        let mut read_all = || {
+            let mut zstd = zstd::bulk::Decompressor::new().map_err(Problem::Read)?;
+            for &(at, length) in &process.frames {
+                let payload = self.read(at + HEADER_BYTES as u64, length - HEADER_BYTES)?;
+                zstd.decompress_to_buffer(payload, &mut unpacked).map_err(|_| Problem::Undecodable(at))?;
+                let (mut rest, mut deltas) = (unpacked.as_slice(), Deltas::default());
+                while !rest.is_empty() {
+                    let (mut event, after) = postcard::take_from_bytes(rest).map_err(|_| Problem::Undecodable(at))?;
+                    deltas.decode(&mut event);
+                    take(event);
+                    rest = after;
+                }
+                progress(length);
+            }
+            Ok(())
+        };
+        read_all().map_err(|problem: Problem| problem.with(&self.path))
+    }
+}

@@ -1,0 +1,98 @@
+//! Appends one process's events to a recording.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::deltas::Deltas;
+use super::frame::{Header, MAGIC, VERSION};
+use super::{Problem, RecordingError};
+use crate::event::{Event, Process, Time};
+
+const FRAME_BYTES: usize = 256 << 10;
+/// The most that a killed process loses.
+const FRAME_TIME: Duration = Duration::from_millis(500);
+const ZSTD_LEVEL: i32 = 1;
+
+/// Makes `path` an empty recording. It replaces an older recording, and nothing else.
+pub fn start_afresh(path: &Path) -> Result<(), RecordingError> {
+    open(path)?.set_len(0).map_err(|error| Problem::Write(error).with(path))
+}
+
+fn open(path: &Path) -> Result<File, RecordingError> {
+    let attempt = || {
+        // Not blocking, in case it is a FIFO.
+        let mut options = OpenOptions::new();
+        let file = options
+            .read(true)
+            .append(true)
+            .create(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)
+            .map_err(Problem::Write)?;
+        if !file.metadata().map_err(Problem::Write)?.is_file() {
+            return Err(Problem::NotAFile);
+        }
+        let mut start = [0; MAGIC.len()];
+        let read = file.read_at(&mut start, 0).map_err(Problem::Read)?;
+        if MAGIC.starts_with(&start[..read]) { Ok(file) } else { Err(Problem::WouldOverwrite) }
+    };
+    attempt().map_err(|problem| problem.with(path))
+}
+
+pub struct Recorder {
+    path: PathBuf,
+    file: File,
+    header: Header,
+    written: Time,
+    events: Vec<u8>,
+    deltas: Deltas,
+}
+
+impl Recorder {
+    pub fn append(path: &Path, process: &Process) -> Result<Self, RecordingError> {
+        let header =
+            Header { version: VERSION, process: process.seed, time: process.start, sequence: 0, payload_bytes: 0 };
+        let (events, deltas) = Default::default();
+        let mut recorder = Self { path: path.to_owned(), file: open(path)?, header, written: Time(0), events, deltas };
+        recorder.record(&Event::Process(Box::new(process.clone())))?;
+        Ok(recorder)
+    }
+
+    #[inline]
+    pub fn record(&mut self, event: &Event) -> Result<(), RecordingError> {
+        self.try_record(event).map_err(|error| Problem::Write(error).with(&self.path))
+    }
+
+    #[inline]
+    fn try_record(&mut self, event: &Event) -> io::Result<()> {
+        let stored = self.deltas.encode(event);
+        postcard::to_io(stored.as_ref().unwrap_or(event), &mut self.events).map_err(io::Error::other)?;
+        let is_due = match *event {
+            Event::Process(_) | Event::Flush => true,
+            Event::Watermark(mark) => {
+                self.header.time = mark.now;
+                self.written + FRAME_TIME <= mark.now
+            }
+            Event::End { time } => {
+                self.header.time = time;
+                true
+            }
+            _ => false,
+        };
+        if is_due || self.events.len() >= FRAME_BYTES { self.end_frame() } else { Ok(()) }
+    }
+
+    fn end_frame(&mut self) -> io::Result<()> {
+        let payload = zstd::bulk::compress(&self.events, ZSTD_LEVEL)?;
+        self.header.payload_bytes = payload.len() as u32;
+        self.file.write_all(&self.header.frame(&payload))?;
+        self.header.sequence = self.header.sequence.wrapping_add(1);
+        self.written = self.header.time;
+        self.events.clear();
+        self.deltas = Deltas::default();
+        Ok(())
+    }
+}

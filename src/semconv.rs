@@ -1,0 +1,181 @@
+//! The name, unit and meaning of every span, attribute and metric that we emit.
+//!
+//! These names are a contract with users' queries and dashboards. A test holds `docs/telemetry.md` to these tables.
+
+use crate::event::{Direction, SourceState, Timing};
+
+pub const SCOPE: &str = env!("CARGO_PKG_NAME");
+
+pub const WORK_SPAN: &str = "gpu work";
+pub const GRAPH_SPAN: &str = "graph";
+pub const MEMSET_SPAN: &str = "memset";
+pub const REQUEST_SPAN: &str = "gpu steps";
+/// Stands for the kernels that have no series of their own.
+pub const OTHER_KERNELS: &str = "(other)";
+pub const UNKNOWN_NAME: &str = "(unknown)";
+
+/// Declares constants, and a table of them with their meanings.
+macro_rules! attributes {
+    ($table:ident: $($constant:ident = $name:literal, $meaning:literal;)*) => {
+        $(#[doc = $meaning] pub const $constant: &str = $name;)*
+        pub const $table: &[(&str, &str)] = &[$(($name, $meaning)),*];
+    };
+}
+
+attributes! { SPAN_ATTRIBUTES:
+    OPERATION_TYPE = "gpu.operation.type", "`work`, `range`, `api`, `kernel`, `memcpy`, `memset`, `graph`, `step` or `request`";
+    HW_ID = "hw.id", "`GPU-<uuid>`, as in dcgm-exporter's `UUID` label";
+    HW_MODEL = "hw.model", "The GPU's model, on `gpu work`";
+    STREAM_ID = "gpu.stream.id", "CUPTI's id of the stream";
+    TIMING_SOURCE = "gpu.timing.source", "`cupti`, `event` or `host`; `none` if the times are not known, and the span then has no length";
+    QUEUE_DELAY = "gpu.queue.delay", "Seconds from the start of the call to the start on the device; on `gpu work`, the mean";
+    KERNEL_NAME = "gpu.kernel.name", "The demangled name, cut at 2,000 bytes. Metrics use the short name, as span names do";
+    KERNEL_GRID = "gpu.kernel.grid", "Blocks, as `XxYxZ`";
+    KERNEL_BLOCK = "gpu.kernel.block", "Threads in a block, as `XxYxZ`";
+    KERNEL_REGISTERS = "gpu.kernel.registers", "Registers for each thread";
+    KERNEL_SHARED_MEMORY = "gpu.kernel.shared_memory", "Bytes for each block, static and dynamic";
+    MEMCPY_SIZE = "gpu.memcpy.size", "Bytes copied";
+    MEMCPY_DIRECTION = "gpu.memcpy.direction", "`host_to_device`, `device_to_host`, `device_to_device`, `host_to_host`, `peer_to_peer` or `unknown`";
+    MEMCPY_PAGEABLE = "gpu.memcpy.pageable", "True if the host memory was not pinned";
+    MEMCPY_SOURCE = "gpu.memcpy.source", "`hw.id` of the GPU that a peer-to-peer copy read";
+    MEMCPY_DESTINATION = "gpu.memcpy.destination", "`hw.id` of the GPU that a peer-to-peer copy wrote";
+    MEMSET_SIZE = "gpu.memset.size", "Bytes set";
+    ALLOCATION_SIZE = "gpu.allocation.size", "Bytes asked for";
+    MODULE_SIZE = "gpu.module.size", "Bytes of code loaded during the call, such as a kernel's first launch";
+    GRAPH_ID = "gpu.graph.id", "CUPTI's id of the graph, on a replay and its nodes";
+    GRAPH_NODES = "gpu.graph.nodes", "Kernels, copies and memsets that the replay ran";
+    GRAPH_CAPTURED = "gpu.graph.captured", "True if the call added a node to a graph under capture, and ran nothing";
+    BUSY = "gpu.work.busy", "Seconds in which any of this span's work ran on a device";
+    IDLE = "gpu.work.idle", "The rest of the span's seconds. Absent if some of its work was not timed";
+    SYNC_WAIT = "gpu.work.sync_wait", "Seconds that threads spent in synchronising calls";
+    CALLS = "gpu.work.calls", "API calls";
+    FAILED_CALLS = "gpu.work.failed_calls", "API calls that returned an error";
+    KERNELS = "gpu.work.kernels", "Kernels, with graph nodes; also on ranges and steps";
+    KERNEL_TIME = "gpu.work.kernel_time", "The sum of the kernels' seconds; also on ranges";
+    COPIES = "gpu.work.copies", "Copies";
+    COPIED_BYTES = "gpu.work.copied_bytes", "Their bytes";
+    MEMSETS = "gpu.work.memsets", "Memsets";
+    GRAPHS = "gpu.work.graphs", "Graph replays";
+    TOP_KERNELS = "gpu.work.top_kernels", "The five kernels that took longest, each with its time and count";
+    OMITTED = "gpu.work.omitted", "Calls, ranges and device operations that are in these totals and have no span";
+    INFERRED_CALLS = "gpu.work.inferred_calls", "Calls whose parent was inferred";
+    PARENT_INFERRED = "gpu.parent.inferred", "True on a backward pass's work, which was given the span that called `backward()`";
+    RANGE_DOMAIN = "gpu.range.domain", "The NVTX domain, unless it is the default one";
+    RANGE_PART = "gpu.range.part", "1, 2 and so on, when a range runs through several `gpu work` spans";
+    RANGE_UNCLOSED = "gpu.range.unclosed", "True if the program never ended the range";
+    STEP_REQUESTS = "gpu.step.requests", "Requests in the step, sampled or not";
+    REQUEST_STEPS = "gpu.request.steps", "Steps that the request was in";
+    REQUEST_SHARE = "gpu.request.share", "Its share of their busy seconds";
+    REQUEST_SLOWEST_STEP = "gpu.request.slowest_step", "Seconds that the slowest of them took";
+    LINK_TYPE = "gpu.link.type", "On a link: `parent`, `previous`, `next`, `request` or `slowest_step`";
+    THREAD_ID = "thread.id", "The calling thread, by the kernel's id";
+    THREAD_NAME = "thread.name", "Its name when it first called CUDA";
+    ERROR_TYPE = "error.type", "The CUDA error's name. The span's status is then an error";
+}
+
+attributes! { METRIC_ATTRIBUTES:
+    API_FUNCTION = "gpu.api.function", "The runtime or driver function";
+    OUTCOME = "cupti_otel.outcome", "`exported`, `aggregated` or `dropped`";
+    DROP_REASON = "cupti_otel.reason", "Why records were dropped";
+    STATE = "cupti_otel.state", "`tracing`, `paused`, `no_driver`, `no_cupti`, `other_tool` or `failed`";
+    ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `unclosed_range` or `extra_pop`";
+}
+
+attributes! { RESOURCE_ATTRIBUTES:
+    SERVICE_NAME = "service.name", "The program's name, or the Python script's or module's";
+    SERVICE_INSTANCE_ID = "service.instance.id", "A random UUID for each process";
+    PROCESS_PID = "process.pid", "The process's id";
+    PROCESS_PARENT_PID = "process.parent_pid", "Its parent's id";
+    PROCESS_EXECUTABLE_NAME = "process.executable.name", "The executable's file name";
+    HOST_NAME = "host.name", "The host's name, as the process sees it";
+    HOST_ARCH = "host.arch", "The processor's architecture, such as `amd64` or `arm64`";
+    OS_TYPE = "os.type", "Always `linux`";
+    CONTAINER_ID = "container.id", "The container's id, from its runtime";
+    K8S_POD_NAME = "k8s.pod.name", "The pod's name";
+    K8S_POD_UID = "k8s.pod.uid", "The pod's UID";
+    K8S_NAMESPACE_NAME = "k8s.namespace.name", "The pod's namespace";
+    K8S_NODE_NAME = "k8s.node.name", "The node that the pod runs on";
+    GPU_JOB_RANK = "gpu.job.rank", "The process's rank in a distributed job";
+    GPU_JOB_LOCAL_RANK = "gpu.job.local_rank", "Its rank among the job's processes on this host";
+    GPU_JOB_WORLD_SIZE = "gpu.job.world_size", "The number of processes in the job";
+    TELEMETRY_SDK_NAME = "telemetry.sdk.name", "Always `cupti-otel`";
+    TELEMETRY_SDK_LANGUAGE = "telemetry.sdk.language", "Always `rust`, whatever the program's language";
+    TELEMETRY_SDK_VERSION = "telemetry.sdk.version", "The version of cupti-otel";
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instrument {
+    Counter,
+    UpDownCounter,
+    Histogram,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Metric {
+    pub name: &'static str,
+    pub instrument: Instrument,
+    pub unit: &'static str,
+    pub by: &'static [&'static str],
+    pub description: &'static str,
+}
+
+macro_rules! metrics {
+    ($($constant:ident = $name:literal, $instrument:ident, $unit:literal, $by:expr, $description:literal;)*) => {
+        $(#[doc = $description] pub const $constant: &Metric =
+            &Metric { name: $name, instrument: Instrument::$instrument, unit: $unit, by: &$by, description: $description };)*
+        pub const METRICS: &[&Metric] = &[$($constant),*];
+    };
+}
+
+metrics! {
+    KERNEL_LAUNCHES_METRIC = "gpu.kernel.launches", Counter, "{launch}", [HW_ID, KERNEL_NAME], "Kernels run, with graph nodes";
+    KERNEL_TIME_METRIC = "gpu.kernel.time", Counter, "s", [HW_ID, KERNEL_NAME], "The sum of kernels' durations";
+    KERNEL_DURATION_METRIC = "gpu.kernel.duration", Histogram, "s", [HW_ID, KERNEL_NAME], "Durations of measured kernels";
+    BUSY_TIME_METRIC = "gpu.busy.time", Counter, "s", [HW_ID], "Time in which any kernel, copy or memset ran";
+    MEMCPY_IO_METRIC = "gpu.memcpy.io", Counter, "By", [HW_ID, MEMCPY_DIRECTION], "Bytes copied";
+    MEMSET_IO_METRIC = "gpu.memset.io", Counter, "By", [HW_ID], "Bytes set";
+    MEMORY_ALLOCATED_METRIC = "gpu.memory.allocated", UpDownCounter, "By", [HW_ID], "Device and managed memory that this process holds";
+    API_CALLS_METRIC = "gpu.api.calls", Counter, "{call}", [API_FUNCTION, ERROR_TYPE], "Traced API calls";
+    API_TIME_METRIC = "gpu.api.time", Counter, "s", [API_FUNCTION, ERROR_TYPE], "Time that threads spent in them";
+    RECORDS_METRIC = "cupti_otel.records", Counter, "{record}", [OUTCOME, DROP_REASON], "How each call, range and device operation ended";
+    ANOMALIES_METRIC = "cupti_otel.anomalies", Counter, "{record}", [ANOMALY], "Records that were incomplete or did not pair up";
+    OBSERVED_TIME_METRIC = "cupti_otel.observed.time", Counter, "s", [], "Time in which device work was being observed";
+    STATUS_METRIC = "cupti_otel.status", UpDownCounter, "{process}", [STATE], "1 for the present state, and 0 for the others";
+}
+
+/// Upper bounds of `gpu.kernel.duration`'s buckets, in nanoseconds: 1, 2.5 and 5 times each power of ten.
+#[rustfmt::skip]
+pub const DURATION_BOUNDS: [u64; 22] = [
+    1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000, 25_000_000, 50_000_000, 100_000_000, 250_000_000, 500_000_000,
+    1_000_000_000, 2_500_000_000, 5_000_000_000, 10_000_000_000,
+];
+
+pub fn direction(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Unknown => "unknown",
+        Direction::HostToDevice => "host_to_device",
+        Direction::DeviceToHost => "device_to_host",
+        Direction::DeviceToDevice => "device_to_device",
+        Direction::HostToHost => "host_to_host",
+        Direction::PeerToPeer => "peer_to_peer",
+    }
+}
+
+pub fn timing(timing: Timing) -> &'static str {
+    match timing {
+        Timing::Cupti => "cupti",
+        Timing::Event => "event",
+        Timing::Host => "host",
+        Timing::None => "none",
+    }
+}
+
+pub const STATES: [(SourceState, &str); 6] = [
+    (SourceState::Tracing, "tracing"),
+    (SourceState::Paused, "paused"),
+    (SourceState::NoDriver, "no_driver"),
+    (SourceState::NoCupti, "no_cupti"),
+    (SourceState::OtherTool, "other_tool"),
+    (SourceState::Failed, "failed"),
+];

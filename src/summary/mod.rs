@@ -1,0 +1,98 @@
+//! What one process did, in a few totals. A traced process keeps it in a file, where `run` finds it at the end.
+
+#[cfg(feature = "cli")]
+pub mod render;
+pub mod units;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::{Device, DeviceId, Direction, SourceState};
+use crate::exporter::ExportStatus;
+use crate::ledger::RecordCounts;
+
+/// Names the folder for the files. `run` sets it.
+pub const FOLDER_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_SUMMARIES";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub state: SourceState,
+    pub devices: Vec<DeviceSummary>,
+    /// By function and error.
+    pub failed_calls: BTreeMap<String, u64>,
+    pub anomalies: BTreeMap<Anomaly, u64>,
+    pub records: RecordCounts,
+    pub export: ExportStatus,
+    /// False if the process was killed, called `_exit` or still runs.
+    pub ended: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceSummary {
+    pub id: DeviceId,
+    pub device: Option<Device>,
+    pub busy_nanos: u64,
+    /// From the start of its first operation to the end of its last.
+    pub active_nanos: u64,
+    pub launches: u64,
+    pub kernel_nanos: u64,
+    /// The hottest only.
+    pub kernels: Vec<KernelTotal>,
+    pub copies: Vec<CopyTotal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelTotal {
+    pub name: String,
+    pub launches: u64,
+    pub nanos: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CopyTotal {
+    pub direction: Direction,
+    pub count: u64,
+    pub bytes: u64,
+    pub nanos: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Anomaly {
+    Untimed,
+    MissingRecord,
+    MissingCall,
+    UnclosedRange,
+    ExtraPop,
+}
+
+impl Anomaly {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Untimed => "untimed",
+            Self::MissingRecord => "missing_record",
+            Self::MissingCall => "missing_call",
+            Self::UnclosedRange => "unclosed_range",
+            Self::ExtraPop => "extra_pop",
+        }
+    }
+}
+
+impl Summary {
+    /// Replaces the process's file in one step, so that a kill never leaves half of one.
+    pub fn save(&self, folder: &Path, process: u64) -> io::Result<()> {
+        let draft = folder.join(format!("{process:016x}.draft"));
+        fs::write(&draft, serde_json::to_vec(self)?)?;
+        fs::rename(&draft, draft.with_extension("json"))
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn load_all(folder: &Path) -> Vec<Self> {
+        let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let finished = files.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
+        finished.filter_map(|path| serde_json::from_slice(&fs::read(path).ok()?).ok()).collect()
+    }
+}
