@@ -49,6 +49,10 @@ pub struct Correlator {
 }
 
 impl Correlator {
+    pub fn new(now: Time) -> Self {
+        Self { now, ..Self::default() }
+    }
+
     pub fn push(&mut self, mut item: Item, time: Time) {
         if let Item::Launch(Launch { call: Some(call), ops, .. }) = &mut item {
             // A call takes any ops that it gets, though only some kinds wait for them.

@@ -74,7 +74,7 @@ impl Pipeline {
         let resource = otlp::resource(&resource::with_settings(process.resource.clone(), settings));
         Self {
             scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
-            correlator: Correlator::default(),
+            correlator: Correlator::new(process.start),
             traces: Traces::new(&settings.pipeline, settings.export.queue_bytes, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),

@@ -4,4 +4,6 @@
 mod collector;
 mod command;
 mod exporter;
+mod headers;
+mod pipeline;
 mod support;

@@ -41,9 +41,14 @@ impl Budget {
         self.take_one_above(0.0)
     }
 
-    /// A server may run thousands of steps a second, which must leave some for the requests' own spans.
+    /// A server may run thousands of steps a second, which must leave some for the `gpu work` spans inside them.
     pub fn take_one_for_step(&mut self) -> bool {
         self.take_one_above(RESERVE_SECONDS / 2.0)
+    }
+
+    /// A request's one span is the last to go, so it may borrow from the next moment.
+    pub fn take_one_for_request(&mut self) -> bool {
+        self.take_one_above(-RESERVE_SECONDS)
     }
 
     fn take_one_above(&mut self, reserve_seconds: f64) -> bool {

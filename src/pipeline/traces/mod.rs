@@ -213,7 +213,7 @@ impl Traces {
             let usage = self.usages.of(parent.trace_id);
             if usage.get() < self.cap
                 && is_sampled(self.sampler, parent.trace_id, Some(parent))
-                && self.emitter.budget.take_one()
+                && self.emitter.budget.take_one_for_request()
             {
                 usage.update(|spans| spans + 1);
                 request.write(parent, &mut self.emitter, outputs);

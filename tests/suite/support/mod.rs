@@ -1,6 +1,8 @@
 //! Servers, data and helpers that the tests share.
 
+pub mod buffers;
 pub mod certificates;
+pub mod collected;
 pub mod collector;
 #[cfg(feature = "cli")]
 pub mod conformance;
@@ -8,6 +10,8 @@ pub mod export;
 pub mod port;
 pub mod receiver;
 pub mod samples;
+pub mod telemetry;
+pub mod tour;
 pub mod warnings;
 mod wire;
 

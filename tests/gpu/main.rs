@@ -1,0 +1,11 @@
+//! Tests on a real GPU: `cargo build --release --examples && cargo test --release --test gpu`.
+//!
+//! They need `nvcc` and a `python` with the frameworks. CONTRIBUTING.md has the list. What is missing fails its test.
+#![allow(clippy::expect_used, clippy::panic, clippy::print_stdout, clippy::unwrap_used)]
+
+mod contexts;
+mod harness;
+mod sources;
+#[allow(dead_code)]
+#[path = "../suite/support/mod.rs"]
+mod support;

@@ -1,0 +1,69 @@
+//! Our view of CUPTI's structs and constants, checked by the C compiler against NVIDIA's own headers.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use cupti_otel::internal::cupti_source::{abi, arguments};
+
+/// The placeholders in `abi`, and the name that each record's struct has before its version number.
+const RECORDS: [(&str, &str); 5] = [
+    ("KERNEL_RECORD", "CUpti_ActivityKernel"),
+    ("PEER_MEMCPY_RECORD", "CUpti_ActivityMemcpyPtoP"),
+    ("MEMCPY_RECORD", "CUpti_ActivityMemcpy"),
+    ("MEMSET_RECORD", "CUpti_ActivityMemset"),
+    ("MEMORY_RECORD", "CUpti_ActivityMemory"),
+];
+
+#[test]
+#[ignore = "needs NVIDIA's headers, which .ci/headers fetches"]
+fn layouts_match_nvidias_headers_in_every_release() {
+    let releases = env::var("CUPTI_OTEL_TEST_HEADERS").expect("set it to the folder that .ci/headers filled");
+    let releases: Vec<_> = fs::read_dir(releases).unwrap().map(|release| release.unwrap().path()).collect();
+    assert!(releases.len() >= 3, "too few releases: {releases:?}");
+    for release in releases {
+        let assumed = assumptions(&release);
+        assert_eq!(compile(&release, &assumed), Ok(()), "{release:?}");
+        let wrong = [("offsetof(CUpti_CallbackData, correlationId)".to_owned(), 4)];
+        assert!(compile(&release, &wrong).unwrap_err().contains("static assertion failed"));
+        println!("{}: {} assumptions hold", release.display(), assumed.len());
+    }
+}
+
+fn assumptions(release: &Path) -> Vec<(String, usize)> {
+    let read = |name| fs::read_to_string(release.join(name)).unwrap();
+    let (activity, callbacks) = (read("cupti_activity.h"), read("cupti_callbacks.h"));
+    let mut assumed = abi::layout();
+    for (placeholder, name) in RECORDS {
+        let newest = (1..40)
+            .rev()
+            .map(|version| format!("{name}{version}"))
+            .find(|name| activity.contains(&format!("}} {name};")));
+        let newest = newest.unwrap();
+        assumed.iter_mut().for_each(|(expression, _)| *expression = expression.replace(placeholder, &newest));
+    }
+    if callbacks.contains("CUPTI_CB_DOMAIN_STATE") {
+        assumed.push(("CUPTI_CB_DOMAIN_STATE".into(), abi::CB_DOMAIN_STATE as usize));
+        assumed.push(("CUPTI_CBID_STATE_FATAL_ERROR".into(), abi::CBID_STATE_FATAL_ERROR as usize));
+    }
+    // Batched copies came in 12.8, and changed in 13.0.
+    let driver = read("generated_cuda_meta.h");
+    let exists = |name: &str| !name.contains("Batch") || driver.contains(name);
+    let fields = arguments::layout().into_iter().filter(|(name, ..)| exists(name));
+    for (name, field, offset) in fields {
+        assumed.push((format!("offsetof({name}, {field})"), offset));
+        assumed.push((format!("sizeof((({name} *)0)->{field})"), if field == "kind" { 4 } else { 8 }));
+    }
+    assumed
+}
+
+fn compile(release: &Path, assumed: &[(String, usize)]) -> Result<(), String> {
+    let checks = assumed
+        .iter()
+        .map(|(expression, value)| format!("_Static_assert({expression} == {value}, \"{expression}\");\n"));
+    let source = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+    fs::write(&source, format!("#include <stddef.h>\n#include <cupti.h>\n{}", checks.collect::<String>())).unwrap();
+    let output =
+        Command::new("cc").args(["-fsyntax-only", "-w", "-I"]).arg(release).arg(source.path()).output().unwrap();
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
+}

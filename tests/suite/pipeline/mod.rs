@@ -1,0 +1,9 @@
+//! The pipeline's logic, on events that a test writes.
+
+mod correlation;
+mod limits;
+mod metrics;
+mod parents;
+mod program;
+mod ranges;
+mod steps;

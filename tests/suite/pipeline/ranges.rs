@@ -1,0 +1,147 @@
+//! NVTX ranges become spans that hold their launches.
+
+use cupti_otel::internal::event::*;
+
+use super::program::{Program, START, id, kernel_paths, span};
+use crate::support::telemetry::SpanExt;
+
+#[test]
+fn each_outermost_range_is_a_trace_and_nested_ones_hold_their_launches() {
+    let mut program = Program::full();
+    for _ in 0..2 {
+        program.push("step");
+        program.launch("a", 1);
+        program.push("layer");
+        program.launch("b", 2);
+        program.pop();
+        program.wait(400);
+        program.launch("a", 1);
+        program.pop();
+    }
+    program.launch("c", 1);
+    let collected = program.finish();
+    let expected = [
+        "1 gpu work > cudaLaunchKernel > c",
+        "4 gpu work > step > cudaLaunchKernel > a",
+        "4 gpu work > step > layer > cudaLaunchKernel > b",
+    ];
+    assert_eq!(kernel_paths(&collected), expected);
+    assert_eq!(collected.spans.of("work").len(), 3);
+    assert_eq!(
+        collected.spans.named("step").iter().map(|step| step.number("gpu.work.kernels")).collect::<Vec<_>>(),
+        [4.0, 4.0]
+    );
+}
+
+#[test]
+fn a_range_holds_only_its_own_threads_launches_and_may_end_on_another() {
+    let mut program = Program::full();
+    program.open("handed over", NameId::UNKNOWN, RangeKey::Free(1));
+    program.launch("own", 1);
+    program.thread = ThreadId(2);
+    program.launch("other", 1);
+    program.close(RangeKey::Free(1));
+    program.thread = ThreadId(1);
+    program.launch("later", 1);
+    let expected = [
+        "1 gpu work > cudaLaunchKernel > later",
+        "1 gpu work > cudaLaunchKernel > other",
+        "1 gpu work > handed over > cudaLaunchKernel > own",
+    ];
+    assert_eq!(kernel_paths(&program.finish()), expected);
+}
+
+#[test]
+fn each_domain_has_its_own_stack() {
+    let mut program = Program::full();
+    let library = program.name("library");
+    program.push("mine");
+    program.push_in(library, "theirs");
+    program.pop();
+    program.launch("add", 1);
+    program.pop_in(library);
+    let collected = program.finish();
+    assert_eq!(collected.spans.parent(collected.spans.only("cudaLaunchKernel")).unwrap().name, "theirs");
+    assert_eq!(collected.spans.only("theirs").attribute("gpu.range.domain").unwrap(), "library");
+    assert_eq!(collected.metrics.total("cupti_otel.anomalies"), 0.0);
+}
+
+#[test]
+fn a_range_stays_under_the_span_that_it_was_opened_in() {
+    let mut program = Program::full();
+    program.push("epoch");
+    program.parent = Some(span(1));
+    program.push("forward");
+    program.launch("add", 1);
+    program.pop();
+    program.parent = None;
+    program.pop();
+    let collected = program.finish();
+    assert_eq!(kernel_paths(&collected), ["1 gpu work > forward > cudaLaunchKernel > add"]);
+    assert_eq!(
+        ["forward", "epoch"].map(|name| collected.spans.owner(collected.spans.only(name))),
+        [id(span(1)), String::new()]
+    );
+}
+
+#[test]
+fn a_long_range_comes_in_parts_that_meet() {
+    let mut program = Program::full();
+    program.push("epoch");
+    for _ in 0..25 {
+        program.launch("add", 1);
+        program.wait(100);
+    }
+    program.pop();
+    let collected = program.finish();
+    let parts = collected.spans.named("epoch");
+    assert_eq!(parts.iter().map(|part| part.number("gpu.range.part")).collect::<Vec<_>>(), [1.0, 2.0, 3.0]);
+    assert!(parts.windows(2).all(|pair| pair[0].end_time_unix_nano == pair[1].start_time_unix_nano));
+    assert_eq!(kernel_paths(&collected), ["25 gpu work > epoch > cudaLaunchKernel > add"]);
+}
+
+#[test]
+fn unclosed_ranges_and_extra_pops_are_reported() {
+    let mut program = Program::full();
+    program.pop();
+    program.close(RangeKey::Free(77));
+    program.push("left open");
+    program.launch("add", 1);
+    let collected = program.finish();
+    assert_eq!(collected.spans.only("left open").attribute("gpu.range.unclosed").unwrap(), "true");
+    let anomalies = collected.metrics.by("cupti_otel.anomalies", "cupti_otel.anomaly");
+    assert_eq!((anomalies["extra_pop"], anomalies["unclosed_range"]), (2.0, 1.0));
+}
+
+#[test]
+fn ranges_past_the_deepest_level_get_no_span_and_lose_no_launch() {
+    let mut program = Program::full();
+    (0..5000).for_each(|_| program.push("deep"));
+    program.launch("add", 1);
+    let spans = program.finish().spans;
+    assert!(spans.lineage(spans.only("add")).count() <= 64 + 3);
+}
+
+#[test]
+fn a_pause_hides_ranges_within_it_and_clips_those_that_cross_it() {
+    let mut program = Program::full();
+    program.event(Event::State { time: START, state: SourceState::Paused });
+    program.push("crossing");
+    program.push("hidden");
+    program.pop();
+    program.wait(1000);
+    program.set_state(SourceState::Tracing);
+    let resumed = program.now;
+    program.launch("add", 1);
+    program.set_state(SourceState::Paused);
+    let paused = program.now;
+    program.wait(400);
+    program.pop();
+    let spans = program.finish().spans;
+    let crossing = spans.only("crossing");
+    assert_eq!(
+        (crossing.start_time_unix_nano, crossing.end_time_unix_nano),
+        (resumed.unix_nanos(), paused.unix_nanos())
+    );
+    assert_eq!(spans.of("range").len(), 1);
+}

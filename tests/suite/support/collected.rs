@@ -1,0 +1,96 @@
+//! Runs a pipeline with no exporter, and keeps what it sends.
+
+use std::cell::{Cell, RefCell};
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use cupti_otel::internal::event::Process;
+use cupti_otel::internal::exporter::SpanBatch;
+use cupti_otel::internal::ledger::Ledger;
+use cupti_otel::internal::pipeline::{Pipeline, REQUEST_BYTES, Sink};
+use cupti_otel::internal::recording::Recording;
+use cupti_otel::internal::replay::Playback;
+use cupti_otel::internal::settings::{Mode, Settings};
+use cupti_otel::internal::summary::Summary;
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
+
+use super::telemetry::{Metrics, SpanExt, Spans};
+
+pub fn in_mode(mode: Mode) -> Settings {
+    let mut settings = Settings::default();
+    settings.pipeline.mode = mode;
+    settings
+}
+
+/// Accepts everything at once.
+#[derive(Default)]
+pub struct Collecting {
+    ledger: Arc<Ledger>,
+    pub traces: RefCell<Vec<ExportTraceServiceRequest>>,
+    pub metrics: RefCell<Vec<ExportMetricsServiceRequest>>,
+    pub is_nearly_full: Cell<bool>,
+}
+
+impl Sink for Collecting {
+    fn send_spans(&self, batch: SpanBatch) {
+        assert!(batch.request.len() <= REQUEST_BYTES);
+        let request = ExportTraceServiceRequest::decode(batch.request.as_slice()).unwrap();
+        assert_eq!(request.resource_spans[0].scope_spans[0].spans.len(), batch.spans as usize);
+        self.ledger.exported(batch.records.into());
+        self.traces.borrow_mut().push(request);
+    }
+
+    fn send_metrics(&self, request: Vec<u8>) {
+        assert!(request.len() <= REQUEST_BYTES);
+        self.metrics.borrow_mut().push(Message::decode(request.as_slice()).unwrap());
+    }
+
+    fn free_span_bytes(&self) -> usize {
+        if self.is_nearly_full.get() { 1 << 20 } else { usize::MAX }
+    }
+}
+
+pub struct Collected {
+    pub spans: Spans,
+    pub metrics: Metrics,
+    pub summary: Summary,
+    pub sink: Rc<Collecting>,
+}
+
+impl Collecting {
+    pub fn pipeline(self: &Rc<Self>, process: &Process, settings: &Settings) -> Pipeline {
+        Pipeline::new(process, settings, Arc::clone(&self.ledger), self.clone())
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        self.traces.borrow().iter().flat_map(|request| request.resource_spans[0].scope_spans[0].spans.clone()).collect()
+    }
+
+    /// Checks that every record is accounted for.
+    #[track_caller]
+    pub fn finish(self: Rc<Self>, mut pipeline: Pipeline) -> Collected {
+        pipeline.finish_spans();
+        pipeline.collect_metrics();
+        let (spans, metrics, summary) =
+            (Spans::new(self.spans()), Metrics::new(&self.metrics.borrow()), pipeline.summary());
+        let records = &summary.records;
+        assert_eq!(records.seen, records.exported + records.aggregated + records.dropped_total());
+        assert_eq!(metrics.total("cupti_otel.records"), records.seen as f64);
+        // A range in parts counts with its last part, and `auto` may keep one part and not another.
+        let parts = spans.of("range").iter().filter(|range| range.attribute("gpu.range.part").is_some()).count();
+        assert!(records.exported.abs_diff(spans.records()) <= parts as u64, "{records:?}, {} spans", spans.records());
+        Collected { spans, metrics, summary, sink: self }
+    }
+}
+
+/// The recording's first process, at its own times. The path is from the project's root.
+pub fn replayed(path: &str, settings: &Settings) -> Collected {
+    let mut recording = Recording::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap();
+    let (recorded, sink) = (recording.processes[0].clone(), Rc::<Collecting>::default());
+    let playback = Playback::run((&mut recording, &recorded), 0, |process| sink.pipeline(process, settings), |_| ());
+    sink.finish(playback.unwrap().pipeline)
+}

@@ -1,0 +1,203 @@
+//! Reads received spans and metrics as a backend would.
+
+use std::collections::{BTreeMap, HashMap};
+
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::common::v1::KeyValue;
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
+use opentelemetry_proto::tonic::metrics::v1::{AggregationTemporality, HistogramDataPoint, number_data_point};
+use opentelemetry_proto::tonic::trace::v1::Span;
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Each value as text. An array's items are joined by `; `.
+pub fn labels(attributes: &[KeyValue]) -> BTreeMap<String, String> {
+    fn show(value: &Value) -> String {
+        match value {
+            Value::StringValue(text) => text.clone(),
+            Value::IntValue(number) => number.to_string(),
+            Value::DoubleValue(number) => number.to_string(),
+            Value::BoolValue(flag) => flag.to_string(),
+            Value::ArrayValue(array) => {
+                array.values.iter().flat_map(|item| &item.value).map(show).collect::<Vec<_>>().join("; ")
+            }
+            other => panic!("we never send {other:?}"),
+        }
+    }
+    attributes
+        .iter()
+        .map(|pair| (pair.key.clone(), show(pair.value.as_ref().unwrap().value.as_ref().unwrap())))
+        .collect()
+}
+
+pub trait SpanExt {
+    fn attribute(&self, key: &str) -> Option<String>;
+    fn nanos(&self) -> u64;
+
+    /// Zero if it is absent.
+    fn number(&self, key: &str) -> f64 {
+        self.attribute(key).map_or(0.0, |text| text.parse().unwrap())
+    }
+
+    fn is(&self, operation: &str) -> bool {
+        self.attribute("gpu.operation.type").is_some_and(|kind| kind == operation)
+    }
+}
+
+impl SpanExt for Span {
+    fn attribute(&self, key: &str) -> Option<String> {
+        let pair = self.attributes.iter().find(|pair| pair.key == key)?;
+        labels(std::slice::from_ref(pair)).remove(key)
+    }
+
+    fn nanos(&self) -> u64 {
+        self.end_time_unix_nano - self.start_time_unix_nano
+    }
+}
+
+pub struct Spans {
+    pub all: Vec<Span>,
+    by_id: HashMap<Vec<u8>, usize>,
+}
+
+impl Spans {
+    /// Checks what holds for all of ours: ids are unique, times are real, and only the outermost hang from spans that
+    /// are not here.
+    pub fn new(all: Vec<Span>) -> Self {
+        const YEAR_2020: u64 = 1_577_836_800_000_000_000;
+        let by_id: HashMap<_, _> = all.iter().enumerate().map(|(index, span)| (span.span_id.clone(), index)).collect();
+        assert_eq!(by_id.len(), all.len(), "a span id came twice");
+        let spans = Self { all, by_id };
+        for span in spans.all.iter().filter(|span| span.attribute("gpu.operation.type").is_some()) {
+            assert!(
+                YEAR_2020 < span.start_time_unix_nano && span.start_time_unix_nano <= span.end_time_unix_nano,
+                "{span:?}"
+            );
+            let is_outermost = ["work", "step", "request"].iter().any(|kind| span.is(kind));
+            assert!(is_outermost || spans.parent(span).is_some(), "{} has no parent", span.name);
+        }
+        spans
+    }
+
+    pub fn of(&self, operation: &str) -> Vec<&Span> {
+        self.all.iter().filter(|span| span.is(operation)).collect()
+    }
+
+    pub fn named(&self, name: &str) -> Vec<&Span> {
+        self.all.iter().filter(|span| span.name == name).collect()
+    }
+
+    #[track_caller]
+    pub fn only(&self, name: &str) -> &Span {
+        let named = self.named(name);
+        assert_eq!(named.len(), 1, "spans named {name}");
+        named[0]
+    }
+
+    pub fn parent(&self, span: &Span) -> Option<&Span> {
+        self.by_id
+            .get(&span.parent_span_id)
+            .map(|&index| &self.all[index])
+            .filter(|parent| parent.trace_id == span.trace_id)
+    }
+
+    /// The span, its parent and so on.
+    pub fn lineage<'a>(&'a self, span: &'a Span) -> impl Iterator<Item = &'a Span> {
+        std::iter::successors(Some(span), |span| self.parent(span))
+    }
+
+    /// The names from the outermost span down to this one, such as `gpu work > cudaLaunchKernel > add`.
+    pub fn path(&self, span: &Span) -> String {
+        let mut names: Vec<&str> = self.lineage(span).map(|span| span.name.as_str()).collect();
+        names.reverse();
+        names.join(" > ")
+    }
+
+    /// How many spans of this operation there are at each path.
+    pub fn paths(&self, operation: &str) -> BTreeMap<String, usize> {
+        tally(self.of(operation).into_iter().map(|span| self.path(span)))
+    }
+
+    /// The id, in hex, of the span that this one's `gpu work` hangs from. Empty if that is a root.
+    pub fn owner(&self, span: &Span) -> String {
+        hex(&self.lineage(span).find(|span| span.is("work")).unwrap().parent_span_id)
+    }
+
+    pub fn kernels_by_owner(&self) -> BTreeMap<String, usize> {
+        tally(self.of("kernel").into_iter().map(|span| self.owner(span)))
+    }
+
+    /// The number of spans in the largest trace.
+    pub fn largest_trace(&self) -> usize {
+        tally(self.all.iter().map(|span| &span.trace_id)).into_values().max().unwrap_or(0)
+    }
+
+    /// The spans that stand for a record. Of a range in several parts, that is one.
+    pub fn records(&self) -> u64 {
+        let is_record = |span: &&Span| ["api", "kernel", "memcpy", "memset", "range"].iter().any(|kind| span.is(kind));
+        self.all.iter().filter(is_record).filter(|span| span.number("gpu.range.part") <= 1.0).count() as u64
+    }
+}
+
+pub fn tally<Key: Ord>(keys: impl IntoIterator<Item = Key>) -> BTreeMap<Key, usize> {
+    let mut counts = BTreeMap::new();
+    keys.into_iter().for_each(|key| *counts.entry(key).or_default() += 1);
+    counts
+}
+
+/// The metric's name, its resource's attributes and its own.
+type Series = (String, BTreeMap<String, String>, BTreeMap<String, String>);
+
+/// Each series' last value, or the sum of its deltas. A histogram's value is its count.
+#[derive(Default)]
+pub struct Metrics {
+    pub series: BTreeMap<Series, f64>,
+    pub histogram_points: Vec<HistogramDataPoint>,
+}
+
+impl Metrics {
+    pub fn new(requests: &[ExportMetricsServiceRequest]) -> Self {
+        let mut metrics = Self::default();
+        for resource in requests.iter().flat_map(|request| &request.resource_metrics) {
+            let process = labels(&resource.resource.as_ref().unwrap().attributes);
+            for metric in resource.scope_metrics.iter().flat_map(|scope| &scope.metrics) {
+                let mut note = |attributes: &[KeyValue], temporality, value| {
+                    let total =
+                        metrics.series.entry((metric.name.clone(), process.clone(), labels(attributes))).or_default();
+                    *total = value + if temporality == AggregationTemporality::Delta as i32 { *total } else { 0.0 };
+                };
+                match metric.data.as_ref().unwrap() {
+                    Data::Sum(sum) => sum.data_points.iter().for_each(|point| {
+                        let value = match point.value.unwrap() {
+                            number_data_point::Value::AsDouble(value) => value,
+                            number_data_point::Value::AsInt(value) => value as f64,
+                        };
+                        note(&point.attributes, sum.aggregation_temporality, value);
+                    }),
+                    Data::Histogram(histogram) => histogram.data_points.iter().for_each(|point| {
+                        note(&point.attributes, histogram.aggregation_temporality, point.count as f64);
+                        metrics.histogram_points.push(point.clone());
+                    }),
+                    other => panic!("we never send {other:?}"),
+                }
+            }
+        }
+        metrics
+    }
+
+    pub fn total(&self, name: &str) -> f64 {
+        self.by(name, "").values().sum()
+    }
+
+    /// Sums by one attribute. Series without it are under the empty text.
+    pub fn by(&self, name: &str, key: &str) -> BTreeMap<String, f64> {
+        let mut sums = BTreeMap::new();
+        for ((_, _, labels), value) in self.series.iter().filter(|((metric, ..), _)| metric == name) {
+            *sums.entry(labels.get(key).cloned().unwrap_or_default()).or_default() += value;
+        }
+        sums
+    }
+}
