@@ -5,5 +5,7 @@ mod collector;
 mod command;
 mod exporter;
 mod headers;
+#[cfg(feature = "cli")]
+mod live;
 mod pipeline;
 mod support;

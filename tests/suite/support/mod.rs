@@ -10,8 +10,11 @@ pub mod export;
 pub mod port;
 pub mod receiver;
 pub mod samples;
+pub mod stand_in;
 pub mod telemetry;
 pub mod tour;
+#[cfg(feature = "cli")]
+pub mod traced;
 pub mod warnings;
 mod wire;
 

@@ -1,0 +1,144 @@
+/* The injection, the one subscriber, and the callbacks that it gets. */
+#include "internal.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+
+enum { MULTIPLE_SUBSCRIBERS = 39, FATAL_ERROR = 1, DOMAINS = 7, IDS = 64 };
+enum { ENTER, EXIT };
+
+typedef void (*Callback)(void *user, uint32_t domain, uint32_t id, const void *data);
+
+typedef struct {
+  uint32_t site;
+  const char *function;
+  const void *arguments;
+  const int *result;
+  const char *symbol;
+  Context *context;
+  uint32_t context_id;
+  uint64_t *correlation_data;
+  uint32_t correlation;
+} CallbackData;
+
+#define AS_NAME(name) #name,
+static const char *const names[DOMAINS][IDS] = {
+    [DRIVER] = {NULL, DRIVER_FUNCTIONS(AS_NAME)},
+    [RUNTIME] = {NULL, RUNTIME_FUNCTIONS(AS_NAME)},
+};
+
+atomic_bool is_forked;
+_Thread_local uint32_t correlation;
+static _Thread_local int depth;
+static _Atomic uint32_t next_correlation = 1;
+static _Atomic Callback subscriber;
+static void *user_data;
+static atomic_bool is_enabled[DOMAINS][IDS];
+
+static void note_fork(void) { is_forked = true; }
+
+static void start_driver(void) {
+  int kept = errno;
+  const char *path = getenv("CUDA_INJECTION64_PATH");
+  void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+  if (path && !library) misuse(dlerror());
+  errno = kept;
+  if (library && ((int (*)(void))dlsym(library, "InitializeInjection"))() != 1) misuse("the injection failed");
+  pthread_atfork(NULL, NULL, note_fork);
+}
+
+static void deliver(uint32_t domain, uint32_t id, const void *data) {
+  Callback callback = subscriber;
+  if (callback && is_enabled[domain][id] && !has_given_up) callback(user_data, domain, id, data);
+}
+
+static void deliver_call(const Call *call, uint32_t site, const int *result) {
+  uint64_t scratch = 0;
+  /* CUPTI sets the symbol for launches only, and promises nothing about it otherwise. */
+  bool is_launch = strstr(names[call->domain][call->id], "LaunchKernel");
+  CallbackData data = {site, names[call->domain][call->id], call->arguments, result,
+                       is_launch ? call->symbol : (const char *)1, current_context,
+                       current_context ? current_context->id : 0, &scratch, correlation};
+  deliver(call->domain, call->id, &data);
+}
+
+int enter(const Call *call) {
+  static pthread_once_t started = PTHREAD_ONCE_INIT;
+  pthread_once(&started, start_driver);
+  if (depth++ == 0) correlation = next_correlation++;
+  deliver_call(call, ENTER, NULL);
+  return is_forked ? NOT_INITIALIZED : 0;
+}
+
+int leave(const Call *call, int result) {
+  deliver_call(call, EXIT, &result);
+  depth--;
+  return result;
+}
+
+void announce_resource(uint32_t id, const void *descriptor) {
+  struct { Context *context; void *handle; const void *descriptor; } data = {current_context, NULL, descriptor};
+  deliver(RESOURCE, id, &data);
+}
+
+void stand_in_report_fatal_error(void) {
+  struct { uint32_t result; const char *message; } data = {CUPTI_UNKNOWN, "as scripted"};
+  deliver(STATE, FATAL_ERROR, &data);
+  has_given_up = true;
+}
+
+void stand_in_set_next_correlation(uint32_t id) { next_correlation = id; }
+
+int stand_in_has_subscriber(void) { return subscriber != NULL; }
+
+int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
+  TRY(scripted_failure(__func__));
+  if (domain >= DOMAINS || id >= IDS || !names[domain][id]) return CUPTI_INVALID_PARAMETER;
+  *name = names[domain][id];
+  return 0;
+}
+
+int cuptiSubscribe(void **handle, Callback callback, void *user) {
+  TRY(scripted_failure(__func__));
+  if (subscriber || getenv("STAND_IN_OTHER_TOOL")) return MULTIPLE_SUBSCRIBERS;
+  user_data = user;
+  subscriber = callback;
+  *handle = &user_data;
+  return 0;
+}
+
+#if CUPTI_VERSION >= 130000
+typedef struct {
+  size_t size;
+  const char *name;
+  char *holder;
+  size_t holder_size;
+} SubscriberParams;
+
+int cuptiSubscribe_v2(void **handle, Callback callback, void *user, SubscriberParams *params) {
+  if (params->size != sizeof *params) misuse("the subscriber's parameters have the wrong size");
+  const char *holder = getenv("STAND_IN_OTHER_TOOL");
+  if (holder) snprintf(params->holder, params->holder_size, "%s", holder);
+  return cuptiSubscribe(handle, callback, user);
+}
+#endif
+
+static void check_handle(void *handle) {
+  if (handle != &user_data || !subscriber) misuse("that is not the subscriber's handle");
+}
+
+int cuptiUnsubscribe(void *handle) {
+  TRY(refusal(__func__));
+  check_handle(handle);
+  subscriber = NULL;
+  return 0;
+}
+
+int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) {
+  TRY(refusal(__func__));
+  check_handle(handle);
+  if (domain >= DOMAINS || id >= IDS) return CUPTI_INVALID_PARAMETER;
+  is_enabled[domain][id] = on;
+  return 0;
+}

@@ -1,0 +1,70 @@
+/* CUPTI's version, clock and failures. */
+#include "internal.h"
+
+#include <stdio.h>
+#include <time.h>
+
+atomic_bool has_given_up;
+static _Atomic uint64_t clock_replaced_at;
+static const char *failing_function, *other_tool;
+
+__attribute__((constructor)) static void read_environment(void) {
+  failing_function = getenv("STAND_IN_FAIL");
+  other_tool = getenv("STAND_IN_OTHER_TOOL");
+}
+
+void misuse(const char *what) {
+  fprintf(stderr, "stand-in: MISUSE: %s\n", what);
+  abort();
+}
+
+int scripted_failure(const char *function) {
+  if (is_forked) misuse("a forked child called CUPTI");
+  return failing_function && !strcmp(failing_function, function) ? CUPTI_UNKNOWN : 0;
+}
+
+int refusal(const char *function) {
+  if (other_tool) misuse("another tool's CUPTI settings were touched");
+  return has_given_up ? CUPTI_NOT_INITIALIZED : scripted_failure(function);
+}
+
+uint64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+uint64_t ticks_at(uint64_t time) {
+  const uint64_t ticks_since_boot = 1ull << 50;
+  return clock_replaced_at ? ticks_since_boot + 3 * (time - clock_replaced_at) : time;
+}
+
+void stand_in_replace_clock(void) { clock_replaced_at = now(); }
+
+int cuptiGetVersion(uint32_t *version) {
+  TRY(scripted_failure(__func__));
+  *version = CUPTI_VERSION;
+  return 0;
+}
+
+int cuptiGetTimestamp(uint64_t *ticks) {
+  TRY(scripted_failure(__func__));
+  *ticks = ticks_at(now());
+  return 0;
+}
+
+int cuptiGetContextId(const Context *context, uint32_t *id) {
+  TRY(context ? scripted_failure(__func__) : CUPTI_INVALID_PARAMETER);
+  *id = context->id;
+  return 0;
+}
+
+int cuptiGetDeviceId(const Context *context, uint32_t *id) {
+  TRY(context ? scripted_failure(__func__) : CUPTI_INVALID_PARAMETER);
+  *id = context->device;
+  return 0;
+}
+
+int cuptiFinalize(void) { misuse("cuptiFinalize stops a live graph's later launches from running"); }
+
+int cuptiActivityRegisterTimestampCallback(void) { misuse("a timestamp callback corrupts kernel times"); }

@@ -1,0 +1,177 @@
+/* Two GPUs. Work is computed at once on the CPU, and then takes its time on its stream's timeline. */
+#include "internal.h"
+
+#include <errno.h>
+#include <time.h>
+
+enum { MOST_NODES = 256, MOST_ALLOCATIONS = 1024, DEFAULT_STREAM = 7, LAUNCH_NANOS = 2000, BYTES_A_NANOSECOND = 64 };
+
+struct Graph {
+  Work nodes[MOST_NODES];
+  size_t node_count;
+  uint32_t id;
+  bool stays_traced;
+};
+
+struct Stream {
+  uint32_t id;
+  uint64_t busy_until;
+  Graph *capture;
+};
+
+typedef struct {
+  char *memory;
+  size_t bytes;
+  int kind;
+} Allocation;
+
+_Thread_local Context *current_context;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Context contexts[DEVICES] = {{1, 0}, {2, 1}};
+static Stream default_streams[DEVICES] = {{.id = DEFAULT_STREAM}, {.id = DEFAULT_STREAM + 1}};
+static _Atomic uint64_t device_busy_until[DEVICES];
+static Allocation allocations[MOST_ALLOCATIONS];
+static _Atomic uint32_t last_stream = 12, last_graph;
+
+Context *context_of(int device) { return &contexts[device]; }
+
+Context *use_context(void) { return current_context ? current_context : (current_context = contexts); }
+
+static Stream *or_default(Stream *stream) { return stream ? stream : &default_streams[use_context()->device]; }
+
+/* Its allocations get no records of release. */
+int reset_device(void) {
+  wait_for_device();
+  announce_resource(CONTEXT_DESTROY_STARTING, NULL);
+  current_context->id += DEVICES;
+  return 0;
+}
+
+/* The allocation that holds `memory`, or a free entry for null. */
+static Allocation *find(const char *memory) {
+  for (Allocation *entry = allocations; entry < allocations + MOST_ALLOCATIONS; entry++)
+    if (entry->memory == memory || (entry->memory < memory && memory < entry->memory + entry->bytes)) return entry;
+  return NULL;
+}
+
+int allocate(void **memory, size_t bytes, int kind) {
+  if (bytes > 1u << 30) return OUT_OF_MEMORY;
+  *memory = calloc(bytes, 1);
+  pthread_mutex_lock(&lock);
+  *find(NULL) = (Allocation){*memory, bytes, kind};
+  pthread_mutex_unlock(&lock);
+  record_memory(false, kind, *memory, bytes, *use_context());
+  return 0;
+}
+
+int release(void *memory) {
+  pthread_mutex_lock(&lock);
+  Allocation *entry = find(memory), found = entry ? *entry : (Allocation){0};
+  if (entry) *entry = (Allocation){0};
+  pthread_mutex_unlock(&lock);
+  if (found.memory) record_memory(true, found.kind, memory, found.bytes, *use_context());
+  free(found.memory);
+  return entry ? 0 : INVALID_VALUE;
+}
+
+int memory_kind(const void *memory) {
+  pthread_mutex_lock(&lock);
+  Allocation *entry = find(memory);
+  int kind = entry ? entry->kind : PAGEABLE;
+  pthread_mutex_unlock(&lock);
+  return kind;
+}
+
+Kernel *stand_in_kernel(const char *name, uint64_t nanos) {
+  Kernel *kernel = malloc(sizeof *kernel);
+  *kernel = (Kernel){.symbol = name ? strdup(name) : NULL, .recorded_name = name ? strdup(name) : NULL, .nanos = nanos};
+  return kernel;
+}
+
+void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end) {
+  kernel->has_false_times = true;
+  kernel->false_start = start;
+  kernel->false_end = end;
+}
+
+int load_module(void) {
+  struct { uint32_t id; size_t bytes; const char *code; } module = {1, MODULE_BYTES, ""};
+  use_context();
+  announce_resource(MODULE_LOADED, &module);
+  return 0;
+}
+
+int create_stream(Stream **stream) {
+  *stream = malloc(sizeof **stream);
+  **stream = (Stream){.id = ++last_stream};
+  return 0;
+}
+
+static void compute(const Work *work) {
+  if (work->kind == MEMSET) memset(work->to, work->value, work->bytes);
+  else if (work->kind != KERNEL) memmove(work->to, work->from, work->bytes);
+  else
+    for (size_t index = 0; index < work->bytes / sizeof(float); index++)
+      ((float *)work->to)[index] += ((const float *)work->from)[index];
+}
+
+static void run(const Work *work, Stream *stream, const Graph *graph) {
+  compute(work);
+  Run run = {*use_context(), stream->id, graph ? graph->id : 0, now() + LAUNCH_NANOS, 0};
+  pthread_mutex_lock(&lock);
+  if (run.start < stream->busy_until) run.start = stream->busy_until;
+  run.end = run.start + (work->kind == KERNEL ? work->kernel->nanos : 1000 + work->bytes / BYTES_A_NANOSECOND);
+  stream->busy_until = run.end;
+  if (device_busy_until[run.context.device] < run.end) device_busy_until[run.context.device] = run.end;
+  pthread_mutex_unlock(&lock);
+  record_work(work, &run, graph && graph->stays_traced);
+}
+
+int submit(Work work, Stream *stream) {
+  stream = or_default(stream);
+  if (work.kind == KERNEL && !atomic_exchange(&work.kernel->is_loaded, true)) load_module();
+  if (stream->capture) {
+    if (stream->capture->node_count == MOST_NODES) return OUT_OF_MEMORY;
+    stream->capture->nodes[stream->capture->node_count++] = work;
+    announce_resource(GRAPH_NODE_CREATED, NULL);
+  } else {
+    run(&work, stream, NULL);
+  }
+  return 0;
+}
+
+static int wait_until(uint64_t time) {
+  struct timespec until = {time / 1000000000, time % 1000000000};
+  while (clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL) == EINTR) {}
+  return 0;
+}
+
+int query_stream(Stream *stream) { return or_default(stream)->busy_until > now() ? NOT_READY : 0; }
+
+int wait_for_stream(Stream *stream) { return wait_until(or_default(stream)->busy_until); }
+
+int wait_for_device(void) { return wait_until(device_busy_until[use_context()->device]); }
+
+int begin_capture(Stream *stream) {
+  stream->capture = calloc(1, sizeof(Graph));
+  return 0;
+}
+
+int end_capture(Stream *stream, Graph **graph) {
+  *graph = stream->capture;
+  stream->capture = NULL;
+  return 0;
+}
+
+int instantiate(Graph **executable, Graph *graph) {
+  *executable = memcpy(malloc(sizeof *graph), graph, sizeof *graph);
+  (*executable)->id = ++last_graph;
+  (*executable)->stays_traced = CUPTI_VERSION == 130001 && kind_is_enabled[KERNEL];
+  return 0;
+}
+
+int launch_graph(Graph *executable, Stream *stream) {
+  for (size_t node = 0; node < executable->node_count; node++)
+    run(&executable->nodes[node], or_default(stream), executable);
+  return 0;
+}

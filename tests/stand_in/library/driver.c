@@ -1,0 +1,138 @@
+/* The driver API, as far as the runtime, cudarc and cupti-otel use it. */
+#include "internal.h"
+
+#include <stdio.h>
+
+enum { MULTIPROCESSOR_COUNT = 16, MOST_THREADS_IN_A_BLOCK = 1024, INVALID_DEVICE = 101 };
+
+int cuDriverGetVersion(int *version) {
+  *version = CUPTI_VERSION >= 130000 ? 13000 : 12080;
+  return 0;
+}
+
+int cuInit(unsigned flags) { return CALL(DRIVER, cuInit, 0, flags); }
+
+int cuDeviceGetCount(int *count) { return CALL(DRIVER, cuDeviceGetCount, (*count = DEVICES, 0), WORD(count)); }
+
+int cuDeviceGet(int *device, int ordinal) {
+  return CALL(DRIVER, cuDeviceGet, (*device = ordinal) < DEVICES ? 0 : INVALID_DEVICE, WORD(device), ordinal);
+}
+
+int cuDeviceGetName(char *name, int size, int device) {
+  return CALL(DRIVER, cuDeviceGetName, (snprintf(name, size, "Stand-in %d", device), 0), WORD(name), size, device);
+}
+
+/* GPU-a0a0a0a0-... and GPU-a1a1a1a1-... */
+int cuDeviceGetUuid(char *uuid, int device) {
+  return CALL(DRIVER, cuDeviceGetUuid, (memset(uuid, 0xa0 + device, 16), 0), WORD(uuid), device);
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  *value = attribute == MULTIPROCESSOR_COUNT ? 132 : 0;
+  return CALL(DRIVER, cuDeviceGetAttribute, 0, WORD(value), attribute, device);
+}
+
+int cuDevicePrimaryCtxRetain(Context **context, int device) { return *context = context_of(device), 0; }
+
+int cuCtxGetCurrent(Context **context) { return *context = current_context, 0; }
+
+int cuCtxSetCurrent(Context *context) { return current_context = context, 0; }
+
+int cuCtxSynchronize(void) { return CALL(DRIVER, cuCtxSynchronize, wait_for_device(), 0); }
+
+int cuModuleLoadData(void **module, const void *image) {
+  *module = (void *)image;
+  return CALL(DRIVER, cuModuleLoadData, load_module(), WORD(module), WORD(image));
+}
+
+int cuModuleGetFunction(Kernel **kernel, void *module, const char *name) {
+  *kernel = stand_in_kernel(name, 10000);
+  (*kernel)->is_loaded = true;
+  return module ? 0 : INVALID_VALUE;
+}
+
+int cuMemAlloc_v2(void **memory, size_t bytes) {
+  return CALL(DRIVER, cuMemAlloc_v2, allocate(memory, bytes, ON_DEVICE), WORD(memory), bytes);
+}
+
+int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
+  return CALL(DRIVER, cuMemHostAlloc, allocate(memory, bytes, PINNED), WORD(memory), bytes, flags);
+}
+
+int cuMemFree_v2(void *memory) { return CALL(DRIVER, cuMemFree_v2, release(memory), WORD(memory)); }
+
+static Work copy(int kind, void *to, const void *from, size_t bytes) {
+  return (Work){kind, .to = to, .from = from, .bytes = bytes, .to_kind = memory_kind(to), .from_kind = memory_kind(from)};
+}
+
+#define COPY(name) \
+  int name(void *to, const void *from, size_t bytes, Stream *stream) { \
+    return CALL(DRIVER, name, submit(copy(MEMCPY, to, from, bytes), stream), WORD(to), WORD(from), bytes, WORD(stream)); \
+  }
+COPY(cuMemcpyAsync)
+COPY(cuMemcpyHtoDAsync_v2)
+COPY(cuMemcpyDtoHAsync_v2)
+COPY(cuMemcpyDtoDAsync_v2)
+
+int cuMemcpyPeer(void *to, Context *to_context, const void *from, Context *from_context, size_t bytes) {
+  Work work = copy(PEER_MEMCPY, to, from, bytes);
+  work.to_device = to_context->device;
+  work.from_device = from_context->device;
+  return CALL(DRIVER, cuMemcpyPeer, submit(work, NULL), WORD(to), WORD(to_context), WORD(from), WORD(from_context), bytes);
+}
+
+int cuMemsetD8Async(void *memory, unsigned char value, size_t bytes, Stream *stream) {
+  Work work = {MEMSET, .to = memory, .value = value, .bytes = bytes};
+  return CALL(DRIVER, cuMemsetD8Async, submit(work, stream), WORD(memory), value, bytes, WORD(stream));
+}
+
+int cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream *stream, void **arguments,
+                   void **extra) {
+  Work work = {KERNEL, kernel, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, .shared_bytes = shared_bytes};
+  /* The one kernel that computes: vector_add(float *sum, const float *addend, unsigned length). */
+  if (arguments && !strcmp(kernel->symbol, "vector_add")) {
+    work.to = *(void **)arguments[0];
+    work.from = *(void **)arguments[1];
+    work.bytes = *(unsigned *)arguments[2] * sizeof(float);
+  }
+  bool is_valid = !extra && block_x * block_y * block_z <= MOST_THREADS_IN_A_BLOCK;
+  return LAUNCH_CALL(DRIVER, cuLaunchKernel, kernel->symbol, is_valid ? submit(work, stream) : INVALID_VALUE, WORD(kernel));
+}
+
+int cuStreamCreate(Stream **stream, unsigned flags) {
+  return CALL(DRIVER, cuStreamCreate, create_stream(stream), WORD(stream), flags);
+}
+
+int cuStreamQuery(Stream *stream) { return CALL(DRIVER, cuStreamQuery, query_stream(stream), WORD(stream)); }
+
+int cuStreamSynchronize(Stream *stream) {
+  return CALL(DRIVER, cuStreamSynchronize, wait_for_stream(stream), WORD(stream));
+}
+
+int cuStreamBeginCapture_v2(Stream *stream, int mode) {
+  return CALL(DRIVER, cuStreamBeginCapture_v2, begin_capture(stream), WORD(stream), mode);
+}
+
+int cuStreamEndCapture(Stream *stream, Graph **graph) {
+  return CALL(DRIVER, cuStreamEndCapture, end_capture(stream, graph), WORD(stream), WORD(graph));
+}
+
+int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) {
+  return CALL(DRIVER, cuGraphInstantiateWithFlags, instantiate(executable, graph), WORD(executable), WORD(graph), flags);
+}
+
+int cuGraphLaunch(Graph *executable, Stream *stream) {
+  return CALL(DRIVER, cuGraphLaunch, launch_graph(executable, stream), WORD(executable), WORD(stream));
+}
+
+int cuProfilerStart(void) { return CALL(DRIVER, cuProfilerStart, 0, 0); }
+
+int cuProfilerStop(void) { return CALL(DRIVER, cuProfilerStop, 0, 0); }
+
+/* cudarc's destructors call these. */
+int cuDevicePrimaryCtxRelease_v2(void) { return 0; }
+int cuModuleUnload(void) { return 0; }
+int cuStreamDestroy_v2(void) { return 0; }
+int cuGraphDestroy(void) { return 0; }
+int cuGraphExecDestroy(void) { return 0; }

@@ -1,0 +1,162 @@
+/* What the stand-in's parts share. */
+#pragma once
+#define _GNU_SOURCE
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../stand_in.h"
+
+#pragma GCC visibility push(hidden)
+
+/* cupti.c */
+
+enum { CUPTI_INVALID_PARAMETER = 1, CUPTI_MAX_LIMIT_REACHED = 12, CUPTI_NOT_INITIALIZED = 15, CUPTI_UNKNOWN = 999 };
+
+extern atomic_bool has_given_up;
+_Noreturn void misuse(const char *what);
+uint64_t now(void);
+uint64_t ticks_at(uint64_t time);
+int scripted_failure(const char *function);
+/* For calls that change CUPTI's state, which is the subscriber's alone. */
+int refusal(const char *function);
+#define TRY(call) do { int code_ = (call); if (code_) return code_; } while (0)
+
+/* callbacks.c */
+
+#define DRIVER_FUNCTIONS(X) \
+  X(cuInit) X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid) X(cuDeviceGetAttribute) \
+  X(cuCtxSynchronize) X(cuModuleLoadData) X(cuMemAlloc_v2) X(cuMemHostAlloc) X(cuMemFree_v2) X(cuMemcpyAsync) \
+  X(cuMemcpyHtoDAsync_v2) X(cuMemcpyDtoHAsync_v2) X(cuMemcpyDtoDAsync_v2) X(cuMemcpyPeer) X(cuMemsetD8Async) \
+  X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamBeginCapture_v2) \
+  X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuProfilerStart) X(cuProfilerStop)
+#define RUNTIME_FUNCTIONS(X) \
+  X(cudaGetDevice_v3020) X(cudaSetDevice_v3020) X(cudaDeviceReset_v3020) X(cudaDeviceSynchronize_v3020) \
+  X(cudaMalloc_v3020) X(cudaMallocHost_v3020) X(cudaFree_v3020) X(cudaMemcpy_v3020) X(cudaMemcpyAsync_v3020) \
+  X(cudaMemcpyPeer_v4000) X(cudaMemsetAsync_v3020) X(cudaLaunchKernel_v7000) X(cudaStreamCreate_v3020) \
+  X(cudaStreamQuery_v3020) X(cudaStreamSynchronize_v3020) X(cudaStreamBeginCapture_v10000) \
+  X(cudaStreamEndCapture_v10000) X(cudaGraphInstantiate_v12000) X(cudaGraphLaunch_v10000) \
+  X(cudaProfilerStart_v4000) X(cudaProfilerStop_v4000)
+
+#define AS_ID(name) ID_##name,
+enum { NO_DRIVER_FUNCTION, DRIVER_FUNCTIONS(AS_ID) };
+enum { NO_RUNTIME_FUNCTION, RUNTIME_FUNCTIONS(AS_ID) };
+enum { DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6 };
+enum { CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPH_NODE_CREATED = 13 };
+
+typedef struct {
+  uint32_t domain, id;
+  const uint64_t *arguments;
+  const char *symbol;
+} Call;
+
+extern atomic_bool is_forked;
+/* Of the calling thread's outermost API call. */
+extern _Thread_local uint32_t correlation;
+/* Nonzero is the error with which the call fails at once. */
+int enter(const Call *call);
+int leave(const Call *call, int result);
+void announce_resource(uint32_t id, const void *descriptor);
+
+/* Runs `body` between the call's two callbacks. Each argument fills a word, as in CUPTI's parameter structs. */
+#define LAUNCH_CALL(domain, name, symbol, body, ...) ({ \
+  const Call call_ = {domain, ID_##name, (const uint64_t[]){__VA_ARGS__}, symbol}; \
+  int early_ = enter(&call_); \
+  leave(&call_, early_ ? early_ : (body)); })
+#define CALL(domain, name, body, ...) LAUNCH_CALL(domain, name, NULL, body, __VA_ARGS__)
+#define WORD(pointer) ((uint64_t)(uintptr_t)(pointer))
+
+/* device.c */
+
+enum { DEVICES = 2, MODULE_BYTES = 4096 };
+enum { PAGEABLE = 1, PINNED = 2, ON_DEVICE = 3 };
+enum { MEMCPY = 1, MEMSET = 2, KERNEL = 10, PEER_MEMCPY = 22, MEMORY = 49, KINDS = 64 };
+
+typedef struct { uint32_t id, device; } Context;
+
+struct Kernel {
+  /* The same text at two addresses, as in CUPTI. */
+  char *symbol, *recorded_name;
+  uint64_t nanos, false_start, false_end;
+  bool has_false_times;
+  atomic_bool is_loaded;
+};
+
+typedef struct {
+  int kind;
+  Kernel *kernel;
+  dim3 grid, block;
+  uint32_t shared_bytes;
+  void *to;
+  const void *from;
+  size_t bytes;
+  int value;
+  uint8_t to_kind, from_kind;
+  uint32_t to_device, from_device;
+} Work;
+
+/* Where and when work ran. */
+typedef struct {
+  Context context;
+  uint32_t stream, graph;
+  uint64_t start, end;
+} Run;
+
+/* Null until the thread has used a device. */
+extern _Thread_local Context *current_context;
+Context *context_of(int device);
+Context *use_context(void);
+int reset_device(void);
+int allocate(void **memory, size_t bytes, int kind);
+int release(void *memory);
+int memory_kind(const void *memory);
+int load_module(void);
+int create_stream(Stream **stream);
+int submit(Work work, Stream *stream);
+int query_stream(Stream *stream);
+int wait_for_stream(Stream *stream);
+int wait_for_device(void);
+int begin_capture(Stream *stream);
+int end_capture(Stream *stream, Graph **graph);
+int instantiate(Graph **executable, Graph *graph);
+int launch_graph(Graph *executable, Stream *stream);
+
+/* activity.c */
+
+extern atomic_bool kind_is_enabled[KINDS];
+/* Copies the record into the calling thread's buffer. It counts as unfinished until `finish`. */
+void place_record(const uint8_t *record, uint64_t finish);
+
+/* records.c */
+
+size_t record_bytes(const uint8_t *record);
+void erase_times_after(uint8_t *record, uint64_t ticks);
+void record_work(const Work *work, const Run *run, bool even_if_disabled);
+void record_memory(bool is_release, int kind, const void *memory, size_t bytes, Context context);
+
+#pragma GCC visibility pop
+
+/* driver.c, for the runtime */
+
+int cuCtxSynchronize(void);
+int cuMemAlloc_v2(void **memory, size_t bytes);
+int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags);
+int cuMemFree_v2(void *memory);
+int cuMemcpyAsync(void *to, const void *from, size_t bytes, Stream *stream);
+int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes, Stream *stream);
+int cuMemcpyPeer(void *to, Context *to_context, const void *from, Context *from_context, size_t bytes);
+int cuMemsetD8Async(void *memory, unsigned char value, size_t bytes, Stream *stream);
+int cuStreamCreate(Stream **stream, unsigned flags);
+int cuStreamQuery(Stream *stream);
+int cuStreamSynchronize(Stream *stream);
+int cuStreamBeginCapture_v2(Stream *stream, int mode);
+int cuStreamEndCapture(Stream *stream, Graph **graph);
+int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags);
+int cuGraphLaunch(Graph *executable, Stream *stream);
+int cuProfilerStart(void);
+int cuProfilerStop(void);

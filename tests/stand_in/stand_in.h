@@ -1,0 +1,68 @@
+/* A stand-in for the CUDA driver, the runtime and libcupti, all in one library, for tests with no GPU.
+ *
+ * It delivers only what was enabled, copies the traps of the release that it is compiled for (-DCUPTI_VERSION), and
+ * aborts on misuse. These variables steer it:
+ *
+ *   STAND_IN_FAIL=cuptiActivityEnable   that CUPTI call fails
+ *   STAND_IN_OTHER_TOOL=name            that tool has subscribed first */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct Kernel Kernel;
+typedef struct Stream Stream;
+typedef struct Graph Graph;
+typedef struct { unsigned x, y, z; } dim3;
+
+enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, INFER_DIRECTION = 4 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONFIGURATION = 9, NOT_READY = 600 };
+
+/* Every kernel has 32 registers and 1 KiB of static shared memory, in a module of 4 KiB. The name may be null. */
+Kernel *stand_in_kernel(const char *name, uint64_t nanos);
+/* `cudaLaunchKernel` of one thread on the default stream. */
+int stand_in_launch(Kernel *kernel);
+
+/* The kernel's records get these times. */
+void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end);
+void stand_in_set_next_correlation(uint32_t id);
+/* Adds a record of a kind from some later release. */
+void stand_in_add_unknown_record(void);
+/* CUPTI reports the next records as dropped. */
+void stand_in_drop_records(unsigned count);
+/* From now on CUPTI's clock counts three ticks a nanosecond, as after `torch.profiler`. */
+void stand_in_replace_clock(void);
+void stand_in_report_fatal_error(void);
+/* The next flush never returns. */
+void stand_in_hang_flushes(void);
+unsigned stand_in_times_kernels_were_enabled(void);
+int stand_in_has_subscriber(void);
+
+int cudaGetDevice(int *device);
+int cudaSetDevice(int device);
+int cudaDeviceReset(void);
+int cudaDeviceSynchronize(void);
+int cudaMalloc(void **memory, size_t bytes);
+int cudaMallocHost(void **memory, size_t bytes);
+int cudaFree(void *memory);
+int cudaMemcpy(void *to, const void *from, size_t bytes, int direction);
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int direction, Stream *stream);
+int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t bytes);
+int cudaMemsetAsync(void *memory, int value, size_t bytes, Stream *stream);
+int cudaLaunchKernel(Kernel *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes, Stream *stream);
+int cudaStreamCreate(Stream **stream);
+int cudaStreamQuery(Stream *stream);
+int cudaStreamSynchronize(Stream *stream);
+int cudaStreamBeginCapture(Stream *stream, int mode);
+int cudaStreamEndCapture(Stream *stream, Graph **graph);
+int cudaGraphInstantiate(Graph **executable, Graph *graph, uint64_t flags);
+int cudaGraphLaunch(Graph *executable, Stream *stream);
+int cudaProfilerStart(void);
+int cudaProfilerStop(void);
+
+int cuInit(unsigned flags);
+int cuModuleLoadData(void **module, const void *image);
+int cuModuleGetFunction(Kernel **kernel, void *module, const char *name);
+int cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream *stream, void **arguments,
+                   void **extra);

@@ -1,0 +1,93 @@
+//! Builds `tests/stand_in`: the stand-in for CUDA and CUPTI, and the programs that use it.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cuda {
+    V12_8,
+    V13_0,
+    V13_5,
+    WithoutCupti,
+    WithoutDriver,
+}
+
+impl Cuda {
+    pub const RELEASES: [Self; 3] = [Self::V12_8, Self::V13_0, Self::V13_5];
+
+    /// For `LD_LIBRARY_PATH`.
+    pub fn folder(self) -> PathBuf {
+        built(&format!("{self:?}"))
+    }
+}
+
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A file that `build` made.
+pub fn built(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut hasher = DefaultHasher::new();
+        let files = ["include", "tests/stand_in"].into_iter().flat_map(|folder| files_under(&source(folder)));
+        files.for_each(|file| fs::read(file).unwrap().hash(&mut hasher));
+        include_str!("stand_in.rs").hash(&mut hasher);
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("stand-in-{:016x}", hasher.finish()));
+        if !folder.exists() {
+            let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+            build(draft.path());
+            // If another process was quicker, its copy is as good.
+            _ = fs::rename(draft.path(), &folder);
+        }
+        folder
+    });
+    FOLDER.join(name)
+}
+
+/// The C compiler, with warnings as errors and our header on its path.
+pub fn cc() -> Command {
+    let mut command = Command::new("cc");
+    command.args(["-Wall", "-Wextra", "-Werror", "-I"]).arg(source("include"));
+    command
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn files_under(path: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(path) else { return vec![path.to_owned()] };
+    let mut files: Vec<_> = entries.flat_map(|entry| files_under(&entry.unwrap().path())).collect();
+    files.sort();
+    files
+}
+
+fn build(folder: &Path) {
+    let compile = |output: &str, sources: &str, flags: &[&str]| {
+        let files = files_under(&source("tests/stand_in").join(sources));
+        let files = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "c"));
+        succeed(cc().current_dir(folder).args(["-o", output]).args(files).args(flags).args(["-pthread", "-ldl"]));
+    };
+    for (cuda, version, major) in [(Cuda::V12_8, 26, 12), (Cuda::V13_0, 130_001, 13), (Cuda::V13_5, 130_501, 13)] {
+        let release = folder.join(format!("{cuda:?}"));
+        fs::create_dir(&release).unwrap();
+        let flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", &format!("-DCUPTI_VERSION={version}")];
+        compile(&format!("{cuda:?}/libcuda.so.1"), "library", &flags);
+        symlink("libcuda.so.1", release.join("libcuda.so")).unwrap();
+        symlink("libcuda.so.1", release.join(format!("libcupti.so.{major}"))).unwrap();
+    }
+    let [without_cupti, without_driver] = [Cuda::WithoutCupti, Cuda::WithoutDriver].map(|cuda| {
+        fs::create_dir(folder.join(format!("{cuda:?}"))).unwrap();
+        folder.join(format!("{cuda:?}/libcuda.so.1"))
+    });
+    symlink("../V13_0/libcuda.so.1", without_cupti).unwrap();
+    // The loader stops at a broken file, and so never reaches the machine's real driver.
+    fs::write(without_driver, "").unwrap();
+    compile("host", "host", &["-rdynamic", "V13_0/libcuda.so.1"]);
+}

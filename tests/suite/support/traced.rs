@@ -1,0 +1,241 @@
+//! Runs a program on the stand-in twice, traced and not, and checks what must hold for every traced run.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use cupti_otel::internal::summary::{Anomaly, FOLDER_VARIABLE, Summary};
+use tempfile::TempDir;
+
+use super::receiver::Receiver;
+use super::stand_in::{Cuda, built};
+use super::telemetry::{Metrics, Spans};
+use super::wait_until;
+
+pub const COMMAND: &str = env!("CARGO_BIN_EXE_cupti-otel");
+
+pub fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libcupti_otel.so")
+}
+
+/// The id, in hex, of the host program's span with this number.
+pub fn span_id(number: u8) -> String {
+    format!("{number:02x}").repeat(8)
+}
+
+/// For comparing with a tally.
+pub fn counts<Value: Copy>(pairs: &[(&str, Value)]) -> BTreeMap<String, Value> {
+    pairs.iter().map(|&(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// A command that sees the stand-in, and nothing of this machine's CUDA or OpenTelemetry settings.
+pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("LD_LIBRARY_PATH", cuda.folder());
+    command
+}
+
+enum Loading {
+    /// The library, by the driver's and NVTX's variables.
+    Injected,
+    /// `cupti-otel run` with these flags.
+    Run(Vec<OsString>),
+    /// The program starts tracing itself.
+    Linked,
+}
+
+pub struct Program {
+    words: Vec<OsString>,
+    cuda: Cuda,
+    loading: Loading,
+    variables: Vec<(String, OsString)>,
+    pub receiver: Receiver,
+}
+
+impl Program {
+    /// A scenario of `tests/stand_in/host`.
+    pub fn scenario(name: &str) -> Self {
+        Self::new([built("host").into(), name.into()])
+    }
+
+    pub fn new(words: impl IntoIterator<Item = OsString>) -> Self {
+        let (words, receiver) = (words.into_iter().collect(), Receiver::start());
+        Self { words, cuda: Cuda::V13_0, loading: Loading::Injected, variables: Vec::new(), receiver }
+            .set("mode", "full")
+            // A busy machine must not make us drop spans at exit.
+            .set("shutdown_timeout", "40s")
+    }
+
+    pub fn on(self, cuda: Cuda) -> Self {
+        Self { cuda, ..self }
+    }
+
+    pub fn under_run(self, flags: &[&str]) -> Self {
+        Self { loading: Loading::Run(flags.iter().map(OsString::from).collect()), ..self }
+    }
+
+    pub fn not_injected(self) -> Self {
+        Self { loading: Loading::Linked, ..self }
+    }
+
+    pub fn env(mut self, name: &str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name.to_owned(), value.into()));
+        self
+    }
+
+    pub fn set(self, key: &str, value: impl Into<OsString>) -> Self {
+        self.env(&format!("CUPTI_OTEL_{}", key.to_uppercase()), value)
+    }
+
+    /// Also checks that nothing was said on stderr.
+    #[track_caller]
+    pub fn trace(self) -> Outcome {
+        self.start().finish().silent()
+    }
+
+    pub fn start(self) -> Running {
+        let folder = tempfile::tempdir().unwrap();
+        let spawn = |name: &str, words: &[OsString], prepare: &dyn Fn(&mut Command) -> &mut Command| {
+            let file = |suffix| File::create(folder.path().join(name).with_extension(suffix)).unwrap();
+            let mut command = clean_command(&words[0], self.cuda);
+            command.args(&words[1..]).current_dir(&folder).stdout(file("out")).stderr(file("err"));
+            command.env("CUPTI_OTEL_ENDPOINT", self.receiver.url()).envs(self.variables.iter().cloned());
+            Process(prepare(&mut command).spawn().unwrap())
+        };
+        let untraced =
+            spawn("untraced", &self.words, &|command| command.env("CUPTI_OTEL_ENABLED", "false").stdin(Stdio::null()));
+        let words = match &self.loading {
+            Loading::Run(flags) => [&[COMMAND.into(), "run".into()], &flags[..], &["--".into()], &self.words].concat(),
+            _ => self.words.clone(),
+        };
+        let traced = spawn("traced", &words, &|command| {
+            if matches!(self.loading, Loading::Injected) {
+                command.env("CUDA_INJECTION64_PATH", library()).env("NVTX_INJECTION64_PATH", library());
+            }
+            command.env(FOLDER_VARIABLE, folder.path()).stdin(Stdio::piped())
+        });
+        Running { traced, untraced, folder, receiver: self.receiver }
+    }
+}
+
+/// Killed if a test fails while it runs.
+struct Process(Child);
+
+impl Process {
+    fn wait(&mut self) -> ExitStatus {
+        wait_until("the program has ended", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+pub struct Running {
+    traced: Process,
+    untraced: Process,
+    folder: TempDir,
+    pub receiver: Receiver,
+}
+
+impl Running {
+    pub fn stdout(&self) -> String {
+        self.read("traced.out")
+    }
+
+    pub fn summaries(&self) -> Vec<Summary> {
+        Summary::load_all(self.folder.path())
+    }
+
+    fn read(&self, name: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.folder.path().join(name)).unwrap()).into_owned()
+    }
+
+    /// Lets a program that waits for the test go on, and checks its run against the untraced one.
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        drop(self.traced.0.stdin.take());
+        let (status, untraced_status) = (self.traced.wait(), self.untraced.wait());
+        let (stdout, stderr) = (self.stdout(), self.read("traced.err"));
+        assert_eq!(self.read("untraced.err"), "", "the program fails by itself");
+        assert_eq!((status, &stdout), (untraced_status, &self.read("untraced.out")), "stderr: {stderr}");
+        let (spans, metrics) = (Spans::new(self.receiver.spans()), Metrics::new(&self.receiver.metric_requests()));
+        let outcome = Outcome { status, stderr, spans, metrics, summaries: self.summaries(), folder: self.folder };
+        outcome.check_ledger();
+        outcome
+    }
+}
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stderr: String,
+    pub spans: Spans,
+    pub metrics: Metrics,
+    /// Empty under `run --summary`, which keeps them to itself.
+    pub summaries: Vec<Summary>,
+    folder: TempDir,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn silent(self) -> Self {
+        assert_eq!(self.stderr, "");
+        self
+    }
+
+    /// Checks that stderr is one line of ours, which has this text.
+    #[track_caller]
+    pub fn said_once(self, text: &str) -> Self {
+        let said = &self.stderr;
+        assert!(said.lines().count() == 1 && said.starts_with("cupti-otel: ") && said.contains(text), "{said:?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn summary(&self) -> &Summary {
+        assert_eq!(self.summaries.len(), 1, "traced processes");
+        &self.summaries[0]
+    }
+
+    /// The program's working directory.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn anomalies(&self) -> Vec<(Anomaly, u64)> {
+        self.summary().anomalies.clone().into_iter().filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// The number of kernel spans of each name.
+    pub fn kernels(&self) -> BTreeMap<String, usize> {
+        super::telemetry::tally(self.spans.of("kernel").iter().map(|span| span.name.clone()))
+    }
+
+    /// What the state metric last said.
+    pub fn state(&self) -> String {
+        let states = self.metrics.by("cupti_otel.status", "cupti_otel.state");
+        states.into_iter().filter(|&(_, processes)| processes > 0.0).map(|(state, _)| state).collect()
+    }
+
+    #[track_caller]
+    fn check_ledger(&self) {
+        if self.summaries.is_empty() || self.summaries.iter().any(|summary| !summary.ended) {
+            return;
+        }
+        let counts = || self.summaries.iter().map(|summary| &summary.records);
+        for records in counts() {
+            assert_eq!(records.seen, records.exported + records.aggregated + records.dropped_total(), "{records:?}");
+        }
+        if !self.metrics.series.is_empty() {
+            let seen: u64 = counts().map(|records| records.seen).sum();
+            assert_eq!(self.metrics.total("cupti_otel.records"), seen as f64, "records in the metric");
+        }
+        assert_eq!(self.spans.records(), counts().map(|records| records.exported).sum::<u64>(), "records received");
+    }
+}
