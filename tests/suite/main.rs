@@ -8,4 +8,7 @@ mod headers;
 #[cfg(feature = "cli")]
 mod live;
 mod pipeline;
+mod real_data;
+#[cfg(feature = "cli")]
+mod recordings;
 mod support;
