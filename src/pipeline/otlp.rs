@@ -1,7 +1,7 @@
 //! Small helpers for building OTLP messages.
 
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue};
+use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue};
 use opentelemetry_proto::tonic::resource::v1::Resource;
 
 use crate::event::seconds;
@@ -26,11 +26,6 @@ impl Attributes {
 
     pub fn known(self, key: &str, text: Option<impl Into<String>>) -> Self {
         text.into_iter().fold(self, |attributes, text| attributes.text(key, text))
-    }
-
-    pub fn texts(self, key: &str, texts: Vec<String>) -> Self {
-        let values: Vec<_> = texts.into_iter().map(|text| AnyValue { value: Some(Value::StringValue(text)) }).collect();
-        if values.is_empty() { self } else { self.with(key, Value::ArrayValue(ArrayValue { values })) }
     }
 
     pub fn count(self, key: &str, count: impl Into<u64>) -> Self {

@@ -165,15 +165,16 @@ impl Totals {
             .nonzero(semconv::GRAPHS, self.graphs)
             .nonzero(semconv::FAILED_CALLS, self.failed_calls)
             .nonzero(semconv::INFERRED_CALLS, self.inferred_calls)
-            .texts(semconv::TOP_KERNELS, self.top_kernels(directory))
+            .known(semconv::TOP_KERNELS, self.top_kernels(directory))
     }
 
-    fn top_kernels(&self, directory: &Directory) -> Vec<String> {
+    /// One text, since not every backend shows or searches an array.
+    fn top_kernels(&self, directory: &Directory) -> Option<String> {
         let mut kernels: Vec<_> = self.by_kernel.iter().collect();
         kernels.sort_unstable_by_key(|(name, sum)| (Reverse(sum.nanos), **name));
         let line = |(name, sum): &(&ShortId, &KernelSum)| {
-            format!("{}: {} in {}", directory.short(**name), units::duration(sum.nanos), sum.count)
+            format!("{}: {} ({}×)", directory.short(**name), units::duration(sum.nanos), sum.count)
         };
-        kernels.iter().take(TOP_KERNELS).map(line).collect()
+        kernels.iter().take(TOP_KERNELS).map(line).reduce(|lines, line| lines + "; " + &line)
     }
 }

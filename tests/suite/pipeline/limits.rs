@@ -27,7 +27,7 @@ fn a_group_has_the_totals_of_its_work() {
     let microseconds =
         ["work.busy", "work.idle", "work.sync_wait", "queue.delay"].map(|key| work.number(&format!("gpu.{key}")) * 1e6);
     assert_eq!((work.nanos(), microseconds.map(f64::round)), (44_000, [40.0, 4.0, 28.0, 13.0]));
-    assert_eq!(work.attribute("gpu.work.top_kernels").unwrap(), "add: 30.0 µs in 3; mul: 10.0 µs in 1");
+    assert_eq!(work.attribute("gpu.work.top_kernels").unwrap(), "add: 30.0 µs (3×); mul: 10.0 µs (1×)");
     assert_eq!((work.number("gpu.work.calls"), work.attribute("hw.id").unwrap().as_str()), (5.0, "GPU-0"));
 }
 
