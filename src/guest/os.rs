@@ -7,7 +7,8 @@ use std::ptr;
 use std::thread::{self, JoinHandle};
 
 /// Stated, because `std` would otherwise read `RUST_MIN_STACK` while the host may be changing the environment.
-pub const STACK_BYTES: usize = 2 << 20;
+/// Demangling a deeply nested name overflows 2 MiB in a debug build. Pages that are never touched take no memory.
+pub const STACK_BYTES: usize = 16 << 20;
 
 /// Starts a thread that takes none of the host's signals. Threads that it starts inherit that.
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
