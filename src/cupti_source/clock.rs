@@ -9,6 +9,8 @@ use crate::event::Time;
 
 /// Further off than this, the clock was replaced. A descheduled thread's reading is refused before it gets here.
 const TOLERANCE: Duration = Duration::from_millis(1);
+/// Between a new clock's first two readings. Later ones refine its rate.
+const FIRST_BASELINE: Duration = Duration::from_millis(10);
 /// Records from before a change of clock are soon all delivered.
 const EPOCHS_KEPT: usize = 3;
 /// Allows for the wall clock being stepped, and for the GPU's clock drifting between CUPTI's calibrations.
@@ -68,6 +70,15 @@ impl Clock {
 
     pub fn advance(&mut self, now: Time) {
         (self.earliest, self.latest) = (self.earliest.min(now - SLACK), self.latest.max(now + SLACK));
+    }
+
+    /// Reads CUPTI's clock. A new one is read twice, since only that tells how fast it ticks.
+    pub fn follow(&mut self, ticks: impl Fn() -> Option<u64>) {
+        Reading::take(&ticks).into_iter().for_each(|reading| self.calibrate(reading));
+        if matches!(self.epochs[0], Epoch::Foreign { first, latest } if first.ticks == latest.ticks) {
+            std::thread::sleep(FIRST_BASELINE);
+            Reading::take(&ticks).into_iter().for_each(|reading| self.calibrate(reading));
+        }
     }
 
     pub fn calibrate(&mut self, reading: Reading) {

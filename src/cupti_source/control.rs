@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use super::abi;
 use super::callbacks::{self, Hooks};
-use super::clock::Reading;
 use super::collection::{self, Owner, Stop};
 use super::error::SourceError;
 use super::foreign_context::Finder;
@@ -37,7 +36,6 @@ const RESOURCE_CALLBACKS: [u32; 3] = [
 /// What one flush has established.
 pub struct Tick {
     pub mark: Watermark,
-    pub reading: Option<Reading>,
     pub dropped: u64,
     /// The number of the latest flush that the program had asked for.
     pub flush: u64,
@@ -153,14 +151,13 @@ impl Control {
 
     fn flush(&self, flush: u64, is_last: bool) -> Tick {
         let now = Time::now();
-        let mut tick = Tick { mark: Watermark { now, settled: now }, reading: None, dropped: 0, flush, is_last };
+        let mut tick = Tick { mark: Watermark { now, settled: now }, dropped: 0, flush, is_last };
         if let Some((hooks, _)) = self.hooks.filter(|_| health::get() != Health::CuptiFailed) {
             // A forced flush returns running kernels untimed, and never again. So only the last one is forced.
             if let Err(error) = hooks.cupti.flush(if is_last { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 }) {
                 log::debug(error);
             }
             tick.mark.settled = now.min(hooks.buffers.oldest_loan());
-            tick.reading = Reading::take(|| hooks.cupti.timestamp());
             tick.dropped = hooks.cupti.dropped_records();
         }
         tick

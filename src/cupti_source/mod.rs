@@ -33,7 +33,7 @@ use std::time::Duration;
 use self::buffers::Buffers;
 use self::callbacks::{HOOKS, Hooks};
 use self::catalog::Catalog;
-use self::clock::{Clock, Reading};
+use self::clock::Clock;
 use self::control::{Control, Tick};
 use self::decode::BufferDecoder;
 use self::driver::Driver;
@@ -90,10 +90,7 @@ impl Attachment {
         let Self { control, driver } = self;
         let hooks = HOOKS.get().filter(|_| driver.is_some());
         let mut clock = Clock::new(start);
-        hooks
-            .and_then(|hooks| Reading::take(|| hooks.cupti.timestamp()))
-            .into_iter()
-            .for_each(|now| clock.calibrate(now));
+        clock.follow(|| hooks?.cupti.timestamp());
         let (posted, (sender, ticks)) = (vec![Event::State { time: start, state: control.state }], mpsc::channel());
         os::spawn("cupti-otel-ctl", move || health::contain(|| control.run(&sender)))?;
         let (decoder, devices) = (BufferDecoder::new(clock), Devices { driver, described: [false; 256] });
@@ -118,12 +115,14 @@ impl Source {
         let tick = self.ticks.recv_timeout(self.sleep);
         self.sleep = IDLE_SLEEP;
         self.decoder.clock.advance(Time::now());
-        if let Ok(Tick { reading: Some(reading), .. }) = tick {
-            self.decoder.clock.calibrate(reading);
-        }
         self.give(&mut take);
         if let Some(hooks) = self.hooks {
-            for _ in 0..hooks.buffers.waiting() {
+            let waiting = hooks.buffers.waiting();
+            // Read after the buffers came back, so that the clock of each of their records is known.
+            if waiting > 0 && health::get() != Health::CuptiFailed {
+                self.decoder.clock.follow(|| hooks.cupti.timestamp());
+            }
+            for _ in 0..waiting {
                 // SAFETY: CUPTI filled these buffers, and keeps the names that they point to.
                 let name_at = |address| unsafe { NAMES.intern_c(address as *const _) };
                 hooks
