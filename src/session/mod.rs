@@ -65,7 +65,9 @@ fn inherited_parent(environment: &Environment) -> Option<Parent> {
     let header = environment.get("TRACEPARENT")?;
     let carrier = std::collections::HashMap::from([("traceparent".to_owned(), header.to_ascii_lowercase())]);
     let context = TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &carrier);
-    let parent = Parent::of(context.span().span_context());
+    // The propagator pads ids that were cut short, which would give work a parent that does not exist.
+    let is_whole = header.split('-').map(str::len).take(4).eq([2, 32, 16, 2]);
+    let parent = Parent::of(context.span().span_context()).filter(|_| is_whole);
     if parent.is_none() {
         log::warn(
             "TRACEPARENT is not a W3C trace context (00-<32 hex>-<16 hex>-<2 hex>), so GPU work starts its own traces",
