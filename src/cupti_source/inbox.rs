@@ -162,6 +162,13 @@ impl Inbox {
         reader.early.reverse();
     }
 
+    /// Calls are about to come. They get the whole queue, and nothing is forgotten from now on.
+    pub fn expect_worker(&self) {
+        let mut early = Vec::new();
+        self.collect(&mut early);
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner).early = early;
+    }
+
     /// Moves what has been posted into `events`.
     pub fn collect(&self, events: &mut Vec<Event>) {
         self.has_worker.store(true, Ordering::Release);

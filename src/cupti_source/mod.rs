@@ -75,7 +75,7 @@ impl Attachment {
         let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls);
         let hooks = Hooks { cupti, catalog, buffers, devices: [const { AtomicU64::new(0) }; 64] };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
-        Inbox::get();
+        Inbox::get().expect_worker();
         Ok(Self { control: Control::attach(HOOKS.wait())?, driver: Some(driver) })
     }
 
