@@ -12,7 +12,7 @@ use super::error::CuptiError;
 use super::health::{self, Health};
 use super::inbox::{Inbox, NAMES};
 use super::library::Cupti;
-use super::{collection, decode, thread_context};
+use super::{collection, decode, driver, thread_context};
 use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, Event, NameId, Time};
 
 /// What a query answers while the work is still running.
@@ -202,6 +202,9 @@ impl Hooks {
 fn enter(callback: (u32, u32), function: &Function, correlation: u32) -> Option<()> {
     if let Some(on) = function.switches_profiler {
         collection::profiler_switched(on);
+        return None;
+    }
+    if function.kind == CallKind::Other && driver::is_our_thread() {
         return None;
     }
     OPEN.with_borrow_mut(|open| {

@@ -1,5 +1,6 @@
 //! The few questions that we ask the CUDA driver. None of them makes a context.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::path::Path;
 
@@ -8,6 +9,15 @@ use super::library::{open, symbol};
 use crate::event::{Device, DeviceId};
 
 const MULTIPROCESSOR_COUNT: u32 = 16;
+
+thread_local! {
+    static ASKS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the calling thread is ours, so that its driver calls are not the program's.
+pub fn is_our_thread() -> bool {
+    ASKS.get()
+}
 
 pub struct Driver {
     /// The newest major version of CUDA that it supports.
@@ -47,7 +57,9 @@ impl Driver {
         }
     }
 
+    /// Only for our own threads.
     pub fn describe(&self, id: DeviceId) -> Option<Device> {
+        ASKS.set(true);
         let (mut device, mut uuid, mut name, mut multiprocessors) = (0, [0; 16], [0; 128], 0);
         // SAFETY: each call writes into a local of the size that it expects.
         let answered = unsafe {
