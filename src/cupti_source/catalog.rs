@@ -2,6 +2,7 @@
 
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::Arguments;
+use super::error::SourceError;
 use super::library::Cupti;
 use super::names::Names;
 use crate::event::{CallKind, NameId};
@@ -26,7 +27,9 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(cupti: &Cupti, names: &Names, wanted: ApiCalls) -> Self {
+    pub fn new(cupti: &Cupti, names: &Names, wanted: ApiCalls) -> Result<Self, SourceError> {
+        // A failure is how each list ends, so the first name is asked for by itself.
+        cupti.callback_name(CB_DOMAIN_DRIVER_API, 1)?;
         let describe = |full: &str| {
             let name = plain_name(full);
             let switches_profiler = name.split_once("Profiler").and_then(|(_, verb)| match verb {
@@ -41,10 +44,10 @@ impl Catalog {
             Some(Function { name, kind, arguments, returns_status, switches_profiler })
         };
         let domain = |domain| {
-            let named = (1..MOST_IDS).map_while(|id| cupti.callback_name(domain, id)).map(describe);
+            let named = (1..MOST_IDS).map_while(|id| cupti.callback_name(domain, id).ok()).map(describe);
             std::iter::once(None).chain(named).collect()
         };
-        Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) }
+        Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
     }
 
     pub fn get(&self, domain: u32, id: u32) -> Option<&Function> {

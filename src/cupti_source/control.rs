@@ -19,6 +19,9 @@ use crate::guest::log;
 /// A flush takes about 0.3 ms, and is how partly filled buffers come back.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
 
+/// In a row. Fewer may be passing trouble, and lose nothing.
+const MOST_FAILED_FLUSHES: u32 = 5;
+
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
 const WORK_RECORDS: [u32; 4] = [
     abi::ACTIVITY_KIND_CONCURRENT_KERNEL,
@@ -47,6 +50,7 @@ pub struct Control {
     hooks: Option<(&'static Hooks, Subscription)>,
     owner: Owner,
     finder: Finder,
+    failed_flushes: u32,
     pub state: SourceState,
 }
 
@@ -55,7 +59,7 @@ impl Control {
     pub fn idle(state: SourceState) -> Self {
         let owner = Owner::take(Time::now());
         owner.resign();
-        Self { hooks: None, owner, finder: Finder::default(), state }
+        Self { hooks: None, owner, finder: Finder::default(), failed_flushes: 0, state }
     }
 
     /// Subscribes before anything else, so that another tool's settings are left as they are.
@@ -63,7 +67,8 @@ impl Control {
         let cupti = &hooks.cupti;
         let subscription = cupti.subscribe(callbacks::on_callback)?;
         let (owner, finder) = (Owner::take(Time::now()), Finder::default());
-        let mut control = Self { hooks: Some((hooks, subscription)), owner, finder, state: SourceState::Paused };
+        let mut control =
+            Self { hooks: Some((hooks, subscription)), owner, finder, failed_flushes: 0, state: SourceState::Paused };
         control.set_up(hooks, subscription).inspect_err(|_| control.detach())?;
         Ok(control)
     }
@@ -114,6 +119,7 @@ impl Control {
         let (mut flushed, mut flush) = (Instant::now(), 0);
         loop {
             let requests = self.owner.wait(FLUSH_INTERVAL.saturating_sub(flushed.elapsed()));
+            self.detach_if_failed();
             if let Some(stop) = requests.stop {
                 // At exit nothing is worth the risk of one more call.
                 if stop == Stop::Shutdown {
@@ -134,28 +140,33 @@ impl Control {
     }
 
     fn follow_requests(&mut self) {
-        if self.hooks.is_none() {
-            return;
-        }
         let wanted = self.owner.is_wanted();
-        if health::get() == Health::Well && wanted != collection::is_on() {
+        if self.hooks.is_some() && health::get() == Health::Well && wanted != collection::is_on() {
             // Before the switch, so that it comes before whatever the waiting thread does next.
             announce(if wanted { SourceState::Tracing } else { SourceState::Paused });
             self.switch(wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
         }
-        if matches!(health::get(), Health::Failed | Health::CuptiFailed) {
+        self.detach_if_failed();
+    }
+
+    fn detach_if_failed(&mut self) {
+        if self.hooks.is_some() && matches!(health::get(), Health::Failed | Health::CuptiFailed) {
             announce(SourceState::Failed);
             self.detach();
         }
     }
 
-    fn flush(&self, flush: u64, is_last: bool) -> Tick {
+    fn flush(&mut self, flush: u64, is_last: bool) -> Tick {
         let now = Time::now();
         let mut tick = Tick { mark: Watermark { now, settled: now }, dropped: 0, flush, is_last };
         if let Some((hooks, _)) = self.hooks.filter(|_| health::get() != Health::CuptiFailed) {
             // A forced flush returns running kernels untimed, and never again. So only the last one is forced.
-            if let Err(error) = hooks.cupti.flush(if is_last { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 }) {
-                log::debug(error);
+            let flushed = hooks.cupti.flush(if is_last { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 });
+            self.failed_flushes = if flushed.is_ok() { 0 } else { self.failed_flushes + 1 };
+            match flushed {
+                Err(error) if self.failed_flushes >= MOST_FAILED_FLUSHES => health::fail(Health::Failed, error),
+                Err(error) => log::debug(error),
+                Ok(()) => {}
             }
             tick.mark.settled = now.min(hooks.buffers.oldest_loan());
             tick.dropped = hooks.cupti.dropped_records();

@@ -28,13 +28,14 @@ pub fn get() -> Health {
     ALL[usize::from(HEALTH.load(Ordering::Relaxed)) % ALL.len()]
 }
 
-/// It only ever moves down the list. True if this is the first change.
-pub fn worsen(health: Health) -> bool {
-    HEALTH.fetch_max(health as u8, Ordering::Relaxed) == Health::Well as u8
+/// It only ever moves down the list.
+pub fn worsen(health: Health) {
+    HEALTH.fetch_max(health as u8, Ordering::Relaxed);
 }
 
+/// Only the first failure is told.
 pub fn fail(health: Health, cause: impl Display) {
-    if worsen(health) {
+    if HEALTH.fetch_max(health as u8, Ordering::Relaxed) < Health::Failed as u8 {
         log::warn(format_args!("tracing has stopped, and the program runs on: {cause}"));
     }
 }

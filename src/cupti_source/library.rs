@@ -8,6 +8,7 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
 use super::abi::{self, BufferCompleted, BufferRequested, Callback, Context, Subscriber};
 use super::error::{CuptiError, SourceError};
+use super::health::{self, Health};
 
 /// `cuptiGetVersion` of CUDA 12.0, and of 13.0, where the numbering changed.
 const VERSION_12: u32 = 18;
@@ -110,12 +111,12 @@ impl Cupti {
         unsafe { call!(self.cuptiGetTimestamp(&mut ticks)) }.ok().map(|()| ticks)
     }
 
-    pub fn callback_name(&self, domain: u32, id: u32) -> Option<&'static str> {
+    pub fn callback_name(&self, domain: u32, id: u32) -> Result<&'static str, SourceError> {
         let mut name = ptr::null();
         // SAFETY: on success CUPTI points `name` at a string in its own image.
         unsafe {
-            call!(self.cuptiGetCallbackName(domain, id, &mut name)).ok()?;
-            CStr::from_ptr(name.as_ref()?).to_str().ok()
+            call!(self.cuptiGetCallbackName(domain, id, &mut name))?;
+            Ok(name.as_ref().and_then(|name| CStr::from_ptr(name).to_str().ok()).unwrap_or_default())
         }
     }
 
@@ -204,8 +205,16 @@ impl Cupti {
         let mut record = ptr::null();
         std::iter::from_fn(move || {
             // SAFETY: `buffer` is one that CUPTI filled, and `record` is null or its last answer.
-            unsafe { call!(self.cuptiActivityGetNextRecord(buffer.as_ptr(), buffer.len(), &mut record)) }.ok()?;
-            buffer.get(record.addr().checked_sub(buffer.as_ptr().addr())?..)
+            match unsafe { call!(self.cuptiActivityGetNextRecord(buffer.as_ptr(), buffer.len(), &mut record)) } {
+                Ok(()) => buffer.get(record.addr().checked_sub(buffer.as_ptr().addr())?..),
+                // The buffer's end, or a record that a forced flush left incomplete.
+                Err(SourceError::Call { error: CuptiError::MaxLimitReached | CuptiError::InvalidKind, .. }) => None,
+                Err(_) if buffer.is_empty() => None,
+                Err(error) => {
+                    health::fail(Health::Failed, error);
+                    None
+                }
+            }
         })
     }
 }

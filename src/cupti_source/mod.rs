@@ -72,7 +72,7 @@ impl Attachment {
         let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
-        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls);
+        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
         let hooks = Hooks { cupti, catalog, buffers, devices: [const { AtomicU64::new(0) }; 64] };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
         Inbox::get().expect_worker();
