@@ -110,8 +110,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// Sleeps a little, then gives `take` what has happened.
-    pub fn poll(&mut self, mut take: impl FnMut(Event)) -> Progress {
+    /// Sleeps a little, then gives `take` what has happened. With `must_end`, it ends even without the last flush.
+    pub fn poll(&mut self, must_end: bool, mut take: impl FnMut(Event)) -> Progress {
         let tick = self.ticks.recv_timeout(self.sleep);
         self.sleep = IDLE_SLEEP;
         self.decoder.clock.advance(Time::now());
@@ -133,7 +133,8 @@ impl Source {
             hooks.buffers.restock();
             lost(DropReason::Backlog, hooks.buffers.lost.swap(0, Ordering::Relaxed), &mut take);
         }
-        let ended = tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
+        let ended = must_end
+            || tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
         if let Ok(tick) = tick {
             lost(DropReason::Cupti, tick.dropped, &mut take);
             take(Event::Watermark(tick.mark));

@@ -37,7 +37,10 @@ impl<'a> Worker<'a> {
         let (mut saved, mut flushed) = (Instant::now(), 0);
         self.save_summary(false);
         loop {
-            let progress = source.poll(|event| {
+            // If the last flush is stuck inside CUPTI, what we already have must still go out.
+            let stopping_since = self.session.lock().stopping_since;
+            let must_end = stopping_since.is_some_and(|since| self.session.deadline(since, 0.5) < Instant::now());
+            let progress = source.poll(must_end, |event| {
                 if let Some(Err(error)) = self.recorder.as_mut().map(|recorder| recorder.record(&event)) {
                     recording_failed(error);
                     self.recorder = None;
