@@ -6,6 +6,8 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use super::thread_context::ThreadContext;
 use crate::event::Parent;
@@ -25,6 +27,31 @@ unsafe extern "C" {
 }
 
 static VARIABLE: OnceLock<TlsIndex> = OnceLock::new();
+/// Held by a walk over the loader's list, and by a fork.
+static WALK_OR_FORK: AtomicBool = AtomicBool::new(false);
+/// A walk takes microseconds. The bound is for one that itself waits for the thread that forks.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+
+/// glibc leaves the list locked in a child that was forked during a walk, whose first `dlopen` then hangs.
+pub extern "C" fn take_turn() {
+    let since = Instant::now();
+    while WALK_OR_FORK.swap(true, Ordering::Acquire) && since.elapsed() < LONGEST_WAIT {
+        std::thread::yield_now();
+    }
+}
+
+pub extern "C" fn end_turn() {
+    WALK_OR_FORK.store(false, Ordering::Release);
+}
+
+/// # Safety
+/// `visit` must expect a pointer to a `T`.
+unsafe fn walk<T>(visit: unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int, state: &mut T) {
+    take_turn();
+    // SAFETY: `visit` gets `state` back, for the length of the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(state).cast()) };
+    end_turn();
+}
 
 #[inline]
 pub fn current() -> Option<Parent> {
@@ -55,8 +82,8 @@ impl Finder {
             return;
         }
         self.previous_loads = self.loads;
-        // SAFETY: the callback gets `self` back, for the length of the call.
-        unsafe { libc::dl_iterate_phdr(Some(list_module), ptr::from_mut(self).cast()) };
+        // SAFETY: `list_module` expects a finder.
+        unsafe { walk(list_module, self) };
         for (name, address, module) in std::mem::take(&mut self.modules) {
             if self.looked_at.insert((name.clone(), address))
                 && let Some(offset) = offset_in(&name, module)
@@ -110,7 +137,7 @@ fn tls_bytes(module: usize) -> usize {
         }
     }
     let mut wanted = (module, 0_usize);
-    // SAFETY: the callback gets `wanted` back, for the length of the call.
-    unsafe { libc::dl_iterate_phdr(Some(measure), (&raw mut wanted).cast()) };
+    // SAFETY: `measure` expects this pair.
+    unsafe { walk(measure, &mut wanted) };
     wanted.1
 }

@@ -194,8 +194,10 @@ pub fn watch_for_fork() {
             health::worsen(Health::Forked);
         }
         Inbox::abandon();
+        foreign_context::end_turn();
     }
     static WATCHING: Once = Once::new();
-    // SAFETY: the handler only stores to atomics and a plain thread-local.
-    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    let (before, in_parent) = (foreign_context::take_turn, foreign_context::end_turn);
+    // SAFETY: the handlers only touch atomics, the clock and a plain thread-local.
+    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
 }
