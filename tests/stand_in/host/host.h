@@ -23,6 +23,8 @@ void launch(const char *name, int times);
 void on_threads(int count, void (*work)(int number));
 /* Returns when the test closes our stdin. */
 void wait_for_test(void);
+/* Returns when all finished work has been exported, if the program is traced. */
+void flush(void);
 /* The span whose trace id and span id have this number in every byte. */
 cupti_otel_context span(int number);
 void enter_span(int number);

@@ -34,6 +34,10 @@ void wait_for_test(void) {
   while (getchar() != EOF) {}
 }
 
+void flush(void) {
+  if (cupti_otel()) REQUIRE(cupti_otel()->flush(40000));
+}
+
 cupti_otel_context span(int number) {
   cupti_otel_context context = {.valid = 1, .flags = 1};
   memset(context.trace_id, number, sizeof context.trace_id);

@@ -30,6 +30,7 @@ SCENARIO(tour) {
   OK(cuLaunchKernel(from_module, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL));
   OK(cudaDeviceSynchronize());
   OK(cudaFree(other));
+  flush();
   puts(pinned);
 }
 

@@ -1,13 +1,15 @@
 //! What CUPTI reports becomes the right spans and metrics.
 
+use std::collections::BTreeSet;
+use std::process::Command;
+
 use cupti_otel::internal::ledger::DropReason;
 use cupti_otel::internal::summary::Anomaly;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 
-use crate::support::stand_in::Cuda;
 use crate::support::telemetry::{SpanExt, tally};
-use crate::support::traced::{Outcome, Program, counts, span_id};
+use crate::support::traced::{Outcome, Program, counts, library, span_id};
 
 const GPU_0: &str = "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0";
 const GPU_1: &str = "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1";
@@ -17,10 +19,6 @@ fn assert_attributes(span: &Span, expected: &[(&str, &str)]) {
     for &(key, value) in expected {
         assert_eq!(span.attribute(key).as_deref(), Some(value), "{key} of {}", span.name);
     }
-}
-
-fn on_each_release(scenario: &str) -> impl Iterator<Item = Outcome> {
-    Cuda::RELEASES.map(|cuda| Program::scenario(scenario).on(cuda).start()).into_iter().map(|run| run.finish().silent())
 }
 
 fn check_tour(outcome: &Outcome) {
@@ -79,12 +77,20 @@ fn check_tour(outcome: &Outcome) {
 
 #[test]
 fn each_kind_of_work_is_traced_on_each_release() {
-    on_each_release("tour").for_each(|outcome| check_tour(&outcome));
+    Program::on_each_release("tour").for_each(|outcome| check_tour(&outcome));
 }
 
 #[test]
 fn the_command_can_be_the_library() {
     check_tour(&Program::scenario("tour").under_run(&[]).trace());
+}
+
+#[test]
+fn the_library_exports_only_its_entry_points() {
+    let listing = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(library()).output().unwrap();
+    let listing = String::from_utf8(listing.stdout).unwrap();
+    let symbols: BTreeSet<_> = listing.lines().filter_map(|line| line.split(' ').next_back()).collect();
+    assert_eq!(symbols, ["InitializeInjection", "InitializeInjectionNvtx2", "cupti_otel_get_api"].into());
 }
 
 #[test]
@@ -112,7 +118,7 @@ fn failed_calls_carry_their_error_and_a_query_that_must_wait_is_none() {
 
 #[test]
 fn captured_calls_run_nothing_and_each_replay_has_its_nodes() {
-    for outcome in on_each_release("graph") {
+    for outcome in Program::on_each_release("graph") {
         let spans = &outcome.spans;
         let captured = spans.all.iter().filter(|span| span.attribute("gpu.graph.captured").is_some());
         let expected = [("cudaMemsetAsync", 1), ("cudaLaunchKernel", 2), ("cudaMemcpyAsync", 1)];
@@ -185,7 +191,7 @@ fn correlation_ids_may_wrap() {
 
 #[test]
 fn a_long_kernel_holds_back_its_buffer_and_loses_nothing() {
-    for outcome in on_each_release("long_kernel") {
+    for outcome in Program::on_each_release("long_kernel") {
         assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 1), (span_id(2), 10)].into());
         assert_eq!((outcome.spans.only("long").nanos(), outcome.anomalies()), (1_500_000_000, vec![]));
     }

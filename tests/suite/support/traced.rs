@@ -10,8 +10,8 @@ use cupti_otel::internal::summary::{Anomaly, FOLDER_VARIABLE, Summary};
 use tempfile::TempDir;
 
 use super::receiver::Receiver;
-use super::stand_in::{Cuda, built};
-use super::telemetry::{Metrics, Spans};
+use super::stand_in::{Cuda, built, succeed};
+use super::telemetry::{Metrics, Spans, tally};
 use super::wait_until;
 
 pub const COMMAND: &str = env!("CARGO_BIN_EXE_cupti-otel");
@@ -35,6 +35,14 @@ pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", "/usr/bin:/bin").env("LD_LIBRARY_PATH", cuda.folder());
     command
+}
+
+/// Sends a recording to a new receiver, with its own times.
+pub fn replay(recording: &Path) -> (Spans, Metrics) {
+    let (receiver, mut command) = (Receiver::start(), clean_command(COMMAND, Cuda::WithoutDriver));
+    command.args(["replay", "--original-times", "--mode", "full", "--endpoint", &receiver.url()]);
+    succeed(command.arg(recording));
+    (Spans::new(receiver.spans()), Metrics::new(&receiver.metric_requests()))
 }
 
 enum Loading {
@@ -89,6 +97,12 @@ impl Program {
         self.env(&format!("CUPTI_OTEL_{}", key.to_uppercase()), value)
     }
 
+    /// Traces a scenario on each release of CUPTI, all at once.
+    pub fn on_each_release(scenario: &str) -> impl Iterator<Item = Outcome> {
+        let runs = Cuda::RELEASES.map(|cuda| Self::scenario(scenario).on(cuda).start());
+        runs.into_iter().map(|run| run.finish().silent())
+    }
+
     /// Also checks that nothing was said on stderr.
     #[track_caller]
     pub fn trace(self) -> Outcome {
@@ -101,7 +115,8 @@ impl Program {
             let file = |suffix| File::create(folder.path().join(name).with_extension(suffix)).unwrap();
             let mut command = clean_command(&words[0], self.cuda);
             command.args(&words[1..]).current_dir(&folder).stdout(file("out")).stderr(file("err"));
-            command.env("CUPTI_OTEL_ENDPOINT", self.receiver.url()).envs(self.variables.iter().cloned());
+            command.env("CUPTI_OTEL_ENDPOINT", self.receiver.url()).env(FOLDER_VARIABLE, folder.path());
+            command.envs(self.variables.iter().cloned());
             Process(prepare(&mut command).spawn().unwrap())
         };
         let untraced =
@@ -114,7 +129,7 @@ impl Program {
             if matches!(self.loading, Loading::Injected) {
                 command.env("CUDA_INJECTION64_PATH", library()).env("NVTX_INJECTION64_PATH", library());
             }
-            command.env(FOLDER_VARIABLE, folder.path()).stdin(Stdio::piped())
+            command.stdin(Stdio::piped())
         });
         Running { traced, untraced, folder, receiver: self.receiver }
     }
@@ -145,10 +160,6 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn stdout(&self) -> String {
-        self.read("traced.out")
-    }
-
     pub fn summaries(&self) -> Vec<Summary> {
         Summary::load_all(self.folder.path())
     }
@@ -162,11 +173,11 @@ impl Running {
     pub fn finish(mut self) -> Outcome {
         drop(self.traced.0.stdin.take());
         let (status, untraced_status) = (self.traced.wait(), self.untraced.wait());
-        let (stdout, stderr) = (self.stdout(), self.read("traced.err"));
+        let (stdout, stderr) = (self.read("traced.out"), self.read("traced.err"));
         assert_eq!(self.read("untraced.err"), "", "the program fails by itself");
         assert_eq!((status, &stdout), (untraced_status, &self.read("untraced.out")), "stderr: {stderr}");
         let (spans, metrics) = (Spans::new(self.receiver.spans()), Metrics::new(&self.receiver.metric_requests()));
-        let outcome = Outcome { status, stderr, spans, metrics, summaries: self.summaries(), folder: self.folder };
+        let outcome = Outcome { status, stdout, stderr, spans, metrics, summaries: self.summaries() };
         outcome.check_ledger();
         outcome
     }
@@ -174,12 +185,12 @@ impl Running {
 
 pub struct Outcome {
     pub status: ExitStatus,
+    pub stdout: String,
     pub stderr: String,
     pub spans: Spans,
     pub metrics: Metrics,
     /// Empty under `run --summary`, which keeps them to itself.
     pub summaries: Vec<Summary>,
-    folder: TempDir,
 }
 
 impl Outcome {
@@ -203,18 +214,13 @@ impl Outcome {
         &self.summaries[0]
     }
 
-    /// The program's working directory.
-    pub fn folder(&self) -> &Path {
-        self.folder.path()
-    }
-
     pub fn anomalies(&self) -> Vec<(Anomaly, u64)> {
         self.summary().anomalies.clone().into_iter().filter(|&(_, count)| count > 0).collect()
     }
 
     /// The number of kernel spans of each name.
     pub fn kernels(&self) -> BTreeMap<String, usize> {
-        super::telemetry::tally(self.spans.of("kernel").iter().map(|span| span.name.clone()))
+        tally(self.spans.of("kernel").iter().map(|span| span.name.clone()))
     }
 
     /// What the state metric last said.

@@ -1,0 +1,182 @@
+//! A Rust program that links the crate. Each test runs this binary again, to be that program.
+#![allow(unsafe_code)]
+
+use std::env;
+use std::ffi::{c_char, c_void};
+use std::sync::LazyLock;
+
+use cupti_otel::internal::summary::FOLDER_VARIABLE;
+use cupti_otel::{Builder, Step};
+use libloading::Library;
+use opentelemetry::Context;
+use opentelemetry::trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState, TracerProvider};
+use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracer, SdkTracerProvider};
+use tracing::{Instrument, Subscriber, info_span};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::registry;
+
+use crate::support::HANG;
+use crate::support::stand_in::Cuda;
+use crate::support::telemetry::{SpanExt, hex, tally};
+use crate::support::traced::{Program, counts, span_id};
+
+/// The program whose `main` is given. `test` must be the calling test's name.
+fn program(test: &str, main: impl FnOnce()) -> Program {
+    const IS_PROGRAM: &str = "IS_PROGRAM_OF_A_TEST";
+    if env::var_os(IS_PROGRAM).is_some() {
+        main();
+        std::process::exit(0);
+    }
+    let test = format!("{}::{test}", module_path!().split_once("::").unwrap().1);
+    let words = [env::current_exe().unwrap().into(), test.into(), "--exact".into(), "--nocapture".into()];
+    Program::new(words).env(IS_PROGRAM, "1")
+}
+
+/// `Function` must be its type in `tests/stand_in/stand_in.h`.
+fn cuda<Function: Copy>(name: &str) -> Function {
+    // SAFETY: the library is the stand-in.
+    static CUDA: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") }.unwrap());
+    // SAFETY: the callers below give the header's types.
+    *unsafe { CUDA.get(name) }.unwrap()
+}
+
+/// Launches kernels of 10 µs named `add`, and waits for them.
+fn launch(times: u8) {
+    let kernel = cuda::<extern "C" fn(*const c_char, u64) -> *mut c_void>("stand_in_kernel")(c"add".as_ptr(), 10_000);
+    (0..times).for_each(|_| assert_eq!(cuda::<extern "C" fn(*mut c_void) -> i32>("stand_in_launch")(kernel), 0));
+    assert_eq!(cuda::<extern "C" fn() -> i32>("cudaDeviceSynchronize")(), 0);
+}
+
+/// Its trace id and span id have this number in every byte.
+fn request(number: u8) -> Context {
+    let (trace, span) = (TraceId::from_bytes([number; 16]), SpanId::from_bytes([number; 8]));
+    Context::new().with_remote_span_context(SpanContext::new(trace, span, TraceFlags::SAMPLED, true, TraceState::NONE))
+}
+
+fn tracer() -> SdkTracer {
+    SdkTracerProvider::builder().build().tracer("test")
+}
+
+/// Request `n` launches `n` kernels, and yields after each.
+fn serve_64_requests(subscriber: impl Subscriber + Send + Sync) {
+    tracing::subscriber::set_global_default(subscriber).unwrap();
+    let serve = |number| {
+        let span = info_span!("request");
+        span.set_parent(request(number)).unwrap();
+        let work = async move {
+            for _ in 0..number {
+                launch(1);
+                tokio::task::yield_now().await;
+            }
+        };
+        work.instrument(span)
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(4).build().unwrap();
+    runtime.block_on(async { (1..=64).map(serve).collect::<tokio::task::JoinSet<()>>().join_all().await });
+}
+
+#[track_caller]
+fn assert_each_request_has_its_own(program: Program) {
+    let spans = program.trace().spans;
+    let by_trace = tally(spans.of("kernel").iter().map(|span| hex(&span.trace_id)));
+    assert_eq!(by_trace, (1..=64).map(|number| (span_id(number).repeat(2), number.into())).collect());
+    let owners = spans.kernels_by_owner();
+    assert!(owners.len() == 64 && (1..=64).all(|remote| !owners.contains_key(&span_id(remote))), "{owners:?}");
+}
+
+#[test]
+fn the_layer_follows_tasks() {
+    let program = program("the_layer_follows_tasks", || {
+        Builder::new().start().unwrap();
+        serve_64_requests(
+            registry().with(tracing_opentelemetry::layer().with_tracer(tracer())).with(cupti_otel::layer()),
+        );
+    });
+    assert_each_request_has_its_own(program.not_injected());
+}
+
+#[test]
+fn the_layer_may_come_first() {
+    let program = program("the_layer_may_come_first", || {
+        Builder::new().start().unwrap();
+        serve_64_requests(
+            registry().with(cupti_otel::layer()).with(tracing_opentelemetry::layer().with_tracer(tracer())),
+        );
+    });
+    assert_each_request_has_its_own(program.not_injected());
+}
+
+#[test]
+fn linked_and_injected_is_traced_once() {
+    let program = program("linked_and_injected_is_traced_once", || {
+        let gpu = Builder::new().start().unwrap();
+        let entered = cupti_otel::enter(&request(1));
+        launch(2);
+        drop(entered);
+        gpu.shutdown();
+        launch(1);
+    });
+    let outcome = program.under_run(&[]).trace();
+    assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 2), (String::new(), 1)].into());
+    assert_eq!(outcome.summary().records.seen, 8);
+}
+
+#[test]
+fn guards_steps_and_pauses() {
+    let program = program("guards_steps_and_pauses", || {
+        Builder::new().start().unwrap();
+        let (outer, inner) = (cupti_otel::enter(&request(1)), cupti_otel::enter(&request(2)));
+        drop(outer);
+        launch(1);
+        drop(inner);
+        launch(2);
+        cupti_otel::pause();
+        launch(9);
+        cupti_otel::resume();
+        let batch = [request(3), request(4)];
+        Step::start("decode", &batch).in_scope(|| launch(4));
+        batch.iter().for_each(cupti_otel::request_finished);
+    });
+    let spans = program.not_injected().trace().spans;
+    let step = hex(&spans.only("decode").span_id);
+    assert_eq!(spans.kernels_by_owner(), [(span_id(2), 1), (String::new(), 2), (step, 4)].into());
+    let shares = spans.of("request").into_iter().map(|span| (span.number("gpu.request.share") * 1e6).round());
+    assert_eq!(shares.collect::<Vec<_>>(), [20.0; 2]);
+}
+
+#[test]
+fn any_exporter_can_be_flushed_and_shut_down() {
+    let program = program("any_exporter_can_be_flushed_and_shut_down", || {
+        let exporter = InMemorySpanExporter::default();
+        let gpu = Builder::new().span_exporter(exporter.clone()).start().unwrap();
+        if gpu.is_active() {
+            assert!(Builder::new().start().unwrap_err().to_string().contains("already started"));
+            launch(3);
+            assert!(gpu.flush(HANG));
+            assert_eq!(exporter.get_finished_spans().unwrap().iter().filter(|span| span.name == "add").count(), 3);
+            launch(2);
+            gpu.shutdown();
+            launch(9);
+            assert_eq!(cuda::<extern "C" fn() -> i32>("stand_in_has_subscriber")(), 0);
+        }
+    });
+    // With no summary, the receiver is not expected to have the spans.
+    let outcome = program.not_injected().env(FOLDER_VARIABLE, "").trace();
+    assert_eq!((outcome.kernels(), outcome.metrics.total("gpu.kernel.launches")), (counts(&[]), 5.0));
+}
+
+#[test]
+fn with_no_driver_it_all_does_nothing() {
+    let program = program("with_no_driver_it_all_does_nothing", || {
+        let gpu = Builder::new().start().unwrap();
+        let _entered = cupti_otel::enter(&request(1));
+        Step::start("decode", &[request(2)]).in_scope(cupti_otel::pause);
+        cupti_otel::resume();
+        assert!(!gpu.is_active() && gpu.flush(HANG));
+        gpu.shutdown();
+        println!("ran to its end");
+    });
+    let outcome = program.not_injected().on(Cuda::WithoutDriver).trace();
+    assert!(outcome.stdout.ends_with("ran to its end\n") && outcome.metrics.series.is_empty());
+}
