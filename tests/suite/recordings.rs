@@ -80,7 +80,11 @@ fn a_cut_anywhere_yields_the_whole_frames_before_it() {
         );
         lengths.push(events.len());
     }
-    assert!(lengths.is_sorted() && lengths[0] < *lengths.last().unwrap() && (2..whole.len()).contains(lengths.last().unwrap()));
+    assert!(
+        lengths.is_sorted()
+            && lengths[0] < *lengths.last().unwrap()
+            && (2..whole.len()).contains(lengths.last().unwrap())
+    );
 }
 
 #[test]

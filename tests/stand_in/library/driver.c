@@ -62,12 +62,14 @@ int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
 int cuMemFree_v2(void *memory) { return CALL(DRIVER, cuMemFree_v2, release(memory), WORD(memory)); }
 
 static Work copy(int kind, void *to, const void *from, size_t bytes) {
-  return (Work){kind, .to = to, .from = from, .bytes = bytes, .to_kind = memory_kind(to), .from_kind = memory_kind(from)};
+  return (Work){kind, .to = to, .from = from, .bytes = bytes,
+                .to_kind = memory_kind(to), .from_kind = memory_kind(from)};
 }
 
 #define COPY(name) \
   int name(void *to, const void *from, size_t bytes, Stream *stream) { \
-    return CALL(DRIVER, name, submit(copy(MEMCPY, to, from, bytes), stream), WORD(to), WORD(from), bytes, WORD(stream)); \
+    Work work = copy(MEMCPY, to, from, bytes); \
+    return CALL(DRIVER, name, submit(work, stream), WORD(to), WORD(from), bytes, WORD(stream)); \
   }
 COPY(cuMemcpyAsync)
 COPY(cuMemcpyHtoDAsync_v2)
@@ -78,7 +80,8 @@ int cuMemcpyPeer(void *to, Context *to_context, const void *from, Context *from_
   Work work = copy(PEER_MEMCPY, to, from, bytes);
   work.to_device = to_context->device;
   work.from_device = from_context->device;
-  return CALL(DRIVER, cuMemcpyPeer, submit(work, NULL), WORD(to), WORD(to_context), WORD(from), WORD(from_context), bytes);
+  return CALL(DRIVER, cuMemcpyPeer, submit(work, NULL), WORD(to), WORD(to_context), WORD(from),
+              WORD(from_context), bytes);
 }
 
 int cuMemsetD8Async(void *memory, unsigned char value, size_t bytes, Stream *stream) {
@@ -97,7 +100,8 @@ int cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned gr
     work.bytes = *(unsigned *)arguments[2] * sizeof(float);
   }
   bool is_valid = !extra && block_x * block_y * block_z <= MOST_THREADS_IN_A_BLOCK;
-  return LAUNCH_CALL(DRIVER, cuLaunchKernel, kernel->symbol, is_valid ? submit(work, stream) : INVALID_VALUE, WORD(kernel));
+  return LAUNCH_CALL(DRIVER, cuLaunchKernel, kernel->symbol, is_valid ? submit(work, stream) : INVALID_VALUE,
+                     WORD(kernel));
 }
 
 int cuStreamCreate(Stream **stream, unsigned flags) {
@@ -119,7 +123,8 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
 }
 
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) {
-  return CALL(DRIVER, cuGraphInstantiateWithFlags, instantiate(executable, graph), WORD(executable), WORD(graph), flags);
+  return CALL(DRIVER, cuGraphInstantiateWithFlags, instantiate(executable, graph), WORD(executable),
+              WORD(graph), flags);
 }
 
 int cuGraphLaunch(Graph *executable, Stream *stream) {

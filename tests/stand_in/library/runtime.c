@@ -46,7 +46,8 @@ int cudaMemcpyAsync(void *to, const void *from, size_t bytes, int direction, Str
 }
 
 int cudaMemcpyPeer(void *to, int to_device, const void *from, int from_device, size_t bytes) {
-  return CALL(RUNTIME, cudaMemcpyPeer_v4000, cuMemcpyPeer(to, context_of(to_device), from, context_of(from_device), bytes),
+  return CALL(RUNTIME, cudaMemcpyPeer_v4000,
+              cuMemcpyPeer(to, context_of(to_device), from, context_of(from_device), bytes),
               WORD(to), PADDED(to_device), WORD(from), PADDED(from_device), bytes);
 }
 
@@ -56,7 +57,8 @@ int cudaMemsetAsync(void *memory, int value, size_t bytes, Stream *stream) {
 }
 
 static int launch(Kernel *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes, Stream *stream) {
-  int code = cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream, arguments, NULL);
+  int code = cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream,
+                            arguments, NULL);
   return code == INVALID_VALUE ? INVALID_CONFIGURATION : code;
 }
 
@@ -65,20 +67,25 @@ int cudaLaunchKernel(Kernel *kernel, dim3 grid, dim3 block, void **arguments, si
                      launch(kernel, grid, block, arguments, shared_bytes, stream), WORD(kernel));
 }
 
-int stand_in_launch(Kernel *kernel) { return cudaLaunchKernel(kernel, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, NULL); }
+int stand_in_launch(Kernel *kernel) {
+  return cudaLaunchKernel(kernel, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, NULL);
+}
 
 int cudaStreamCreate(Stream **stream) {
   return CALL(RUNTIME, cudaStreamCreate_v3020, cuStreamCreate(stream, 0), WORD(stream));
 }
 
-int cudaStreamQuery(Stream *stream) { return CALL(RUNTIME, cudaStreamQuery_v3020, cuStreamQuery(stream), WORD(stream)); }
+int cudaStreamQuery(Stream *stream) {
+  return CALL(RUNTIME, cudaStreamQuery_v3020, cuStreamQuery(stream), WORD(stream));
+}
 
 int cudaStreamSynchronize(Stream *stream) {
   return CALL(RUNTIME, cudaStreamSynchronize_v3020, cuStreamSynchronize(stream), WORD(stream));
 }
 
 int cudaStreamBeginCapture(Stream *stream, int mode) {
-  return CALL(RUNTIME, cudaStreamBeginCapture_v10000, cuStreamBeginCapture_v2(stream, mode), WORD(stream), PADDED(mode));
+  return CALL(RUNTIME, cudaStreamBeginCapture_v10000, cuStreamBeginCapture_v2(stream, mode), WORD(stream),
+              PADDED(mode));
 }
 
 int cudaStreamEndCapture(Stream *stream, Graph **graph) {
