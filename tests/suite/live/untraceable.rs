@@ -61,7 +61,8 @@ fn a_call_that_tracing_can_do_without_fails() {
 fn a_pause_fails() {
     let outcome = Program::scenario("pause_and_resume").env("STAND_IN_FAIL", "cuptiActivityDisable").start().finish();
     let outcome = outcome.said_once("cuptiActivityDisable failed");
-    assert_eq!((outcome.state(), outcome.kernels()), ("failed".to_owned(), counts(&[("before", 1)])));
+    // Records that cannot be switched off keep coming until we have detached.
+    assert_eq!((outcome.state().as_str(), outcome.kernels()["before"]), ("failed", 1));
 }
 
 #[test]
