@@ -33,7 +33,7 @@ use std::time::Duration;
 use self::buffers::Buffers;
 use self::callbacks::{HOOKS, Hooks};
 use self::catalog::Catalog;
-use self::clock::{Clock, Reading};
+use self::clock::Clock;
 use self::control::{Control, Tick};
 use self::decode::BufferDecoder;
 use self::driver::Driver;
@@ -72,10 +72,10 @@ impl Attachment {
         let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
-        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls);
+        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
         let hooks = Hooks { cupti, catalog, buffers, devices: [const { AtomicU64::new(0) }; 64] };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
-        Inbox::get();
+        Inbox::get().expect_worker();
         Ok(Self { control: Control::attach(HOOKS.wait())?, driver: Some(driver) })
     }
 
@@ -90,10 +90,7 @@ impl Attachment {
         let Self { control, driver } = self;
         let hooks = HOOKS.get().filter(|_| driver.is_some());
         let mut clock = Clock::new(start);
-        hooks
-            .and_then(|hooks| Reading::take(|| hooks.cupti.timestamp()))
-            .into_iter()
-            .for_each(|now| clock.calibrate(now));
+        clock.follow(|| hooks?.cupti.timestamp());
         let (posted, (sender, ticks)) = (vec![Event::State { time: start, state: control.state }], mpsc::channel());
         os::spawn("cupti-otel-ctl", move || health::contain(|| control.run(&sender)))?;
         let (decoder, devices) = (BufferDecoder::new(clock), Devices { driver, described: [false; 256] });
@@ -113,17 +110,19 @@ pub struct Source {
 }
 
 impl Source {
-    /// Sleeps a little, then gives `take` what has happened.
-    pub fn poll(&mut self, mut take: impl FnMut(Event)) -> Progress {
+    /// Sleeps a little, then gives `take` what has happened. With `must_end`, it ends even without the last flush.
+    pub fn poll(&mut self, must_end: bool, mut take: impl FnMut(Event)) -> Progress {
         let tick = self.ticks.recv_timeout(self.sleep);
         self.sleep = IDLE_SLEEP;
         self.decoder.clock.advance(Time::now());
-        if let Ok(Tick { reading: Some(reading), .. }) = tick {
-            self.decoder.clock.calibrate(reading);
-        }
         self.give(&mut take);
         if let Some(hooks) = self.hooks {
-            for _ in 0..hooks.buffers.waiting() {
+            let waiting = hooks.buffers.waiting();
+            // Read after the buffers came back, so that the clock of each of their records is known.
+            if waiting > 0 && health::get() != Health::CuptiFailed {
+                self.decoder.clock.follow(|| hooks.cupti.timestamp());
+            }
+            for _ in 0..waiting {
                 // SAFETY: CUPTI filled these buffers, and keeps the names that they point to.
                 let name_at = |address| unsafe { NAMES.intern_c(address as *const _) };
                 hooks
@@ -134,7 +133,8 @@ impl Source {
             hooks.buffers.restock();
             lost(DropReason::Backlog, hooks.buffers.lost.swap(0, Ordering::Relaxed), &mut take);
         }
-        let ended = tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
+        let ended = must_end
+            || tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
         if let Ok(tick) = tick {
             lost(DropReason::Cupti, tick.dropped, &mut take);
             take(Event::Watermark(tick.mark));
@@ -194,8 +194,10 @@ pub fn watch_for_fork() {
             health::worsen(Health::Forked);
         }
         Inbox::abandon();
+        foreign_context::end_turn();
     }
     static WATCHING: Once = Once::new();
-    // SAFETY: the handler only stores to atomics and a plain thread-local.
-    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    let (before, in_parent) = (foreign_context::take_turn, foreign_context::end_turn);
+    // SAFETY: the handlers only touch atomics, the clock and a plain thread-local.
+    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
 }
