@@ -6,13 +6,15 @@
 mod buffers;
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::hint::black_box;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use cupti_otel::internal::cupti_source::names::Names;
-use cupti_otel::internal::event::{Event, Time};
+use cupti_otel::internal::event::{Call, Event, Op, Time, Watermark};
 use cupti_otel::internal::exporter::SpanBatch;
 use cupti_otel::internal::pipeline::{Pipeline, Sink};
 use cupti_otel::internal::recording::Recording;
@@ -90,6 +92,22 @@ impl Laps {
     }
 }
 
+/// Times the encoding alone: each lap is correlated and grouped first, and its groups are then closed at once.
+fn encode(laps: &mut Laps, times: u64) -> Duration {
+    let lap = |_| {
+        laps.run();
+        let now = Time(0);
+        laps.pipeline.process(Event::Watermark(Watermark { now, settled: Time::MAX }));
+        assert_eq!(laps.sink.0.get(), 0, "no group closes before the clock starts");
+        let began = Instant::now();
+        laps.pipeline.finish_spans();
+        let took = began.elapsed();
+        assert_eq!(laps.sink.0.take(), laps.records() + 1);
+        took
+    };
+    (0..times).map(lap).sum()
+}
+
 fn worker(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("worker");
     let (capture, names, mut decoder, mut decoded) =
@@ -114,6 +132,16 @@ fn worker(criterion: &mut Criterion) {
     group.bench_function("spans: decode, correlate, aggregate and encode all", |bencher| {
         bencher.iter(|| (decode(), full.run()))
     });
+
+    // One trace's worth of training, from the middle, with no range or watermark to close its group.
+    let mut one_trace = Laps::new(|settings| settings.pipeline.mode = Mode::Full);
+    one_trace.pipeline.finish_spans();
+    one_trace.sink.0.take();
+    let calls = one_trace.events.iter().filter_map(|event| if let Event::Call(call) = event { Some(call.correlation) } else { None });
+    let chosen: HashSet<_> = calls.skip(1000).take(950).collect();
+    one_trace.events.retain(|event| matches!(event, Event::Call(Call { correlation, .. }) | Event::Op(Op { correlation, .. }) if chosen.contains(correlation)));
+    group.throughput(Throughput::Elements(one_trace.records() + 1));
+    group.bench_function("spans: encode", |bencher| bencher.iter_custom(|times| encode(&mut one_trace, times)));
 }
 
 criterion_group!(benches, worker);

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::item::{Item, Launch};
-use crate::event::{CallKind, CorrelationId, Op, Time, Watermark};
+use super::item::{Item, Launch, Scope};
+use crate::event::{Call, CallKind, CorrelationId, Op, Time, Watermark};
 
 /// How long delivered work waits for an earlier call's.
 const WAIT_FOR_ORDER: Duration = Duration::from_millis(600);
@@ -25,6 +25,10 @@ const WAIT_FOR_RECORDS: Duration = Duration::from_secs(3600);
 const MOST_ITEMS: usize = 1 << 18;
 const MOST_OPS: usize = 1 << 19;
 const MOST_SET_ASIDE: usize = 1 << 15;
+
+/// Is shown each item as it leaves, and whether it is muted. It may take what it wants to keep.
+pub trait Release: FnMut(&mut Item, bool) {}
+impl<T: FnMut(&mut Item, bool)> Release for T {}
 
 struct Waiting {
     item: Item,
@@ -53,17 +57,21 @@ impl Correlator {
         Self { now, ..Self::default() }
     }
 
-    pub fn push(&mut self, mut item: Item, time: Time) {
-        if let Item::Launch(Launch { call: Some(call), ops, .. }) = &mut item {
-            // A call takes any ops that it gets, though only some kinds wait for them.
-            self.numbers.insert(call.correlation, self.first + self.queue.len() as u64);
-            let is_early = |waiting: &Waiting| matches!(waiting.item, Item::Launch(Launch { call: None, .. }));
-            if self.aside.get(&call.correlation).is_some_and(is_early)
-                && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
-            {
-                *ops = early.ops;
-            }
+    /// A call takes any ops that it gets, though only some kinds wait for them.
+    #[inline]
+    pub fn push_call(&mut self, call: &Call, scope: Scope) {
+        self.numbers.insert(call.correlation, self.first + self.queue.len() as u64);
+        self.push(Item::Launch(Launch { call: Some(*call), scope, ..Launch::default() }), call.end);
+        if self.aside.get(&call.correlation).is_some_and(|waiting| waiting.correlation().is_none())
+            && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
+            && let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut()
+        {
+            launch.ops = early.ops;
         }
+    }
+
+    #[inline]
+    pub fn push(&mut self, item: Item, time: Time) {
         self.queue.push_back(Waiting { item, since: time, delivered: self.now, muted: false });
     }
 
@@ -90,80 +98,93 @@ impl Correlator {
     }
 
     /// Lets the oldest go, whole or not, until there is room again.
-    pub fn make_room(&mut self, mut release: impl FnMut(Item, bool)) {
+    pub fn make_room(&mut self, mut release: impl Release) {
         while !self.queue.is_empty() && (self.queue.len() > MOST_ITEMS / 2 || self.ops > MOST_OPS / 2) {
-            self.pop().into_iter().for_each(|waiting| self.release(waiting, &mut release));
+            self.release_front(&mut release);
         }
         if self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2 {
             self.release_aside(|_| true, &mut release);
         }
     }
 
-    pub fn drain(&mut self, mut release: impl FnMut(Item, bool)) {
+    pub fn drain(&mut self, mut release: impl Release) {
         self.release_aside(|_| true, &mut release);
-        while let Some(waiting) = self.pop() {
-            self.release(waiting, &mut release);
+        while !self.queue.is_empty() {
+            self.release_front(&mut release);
         }
     }
 
-    /// Releases what is ready, with whether it is muted. Returns the time up to which the program's order is out.
-    pub fn advance(&mut self, mark: Watermark, mut release: impl FnMut(Item, bool)) -> Time {
+    /// Releases what is ready. Returns the time up to which the program's order is out.
+    pub fn advance(&mut self, mark: Watermark, mut release: impl Release) -> Time {
         self.now = mark.now;
         self.release_aside(|waiting| waiting.is_done_aside(mark), &mut release);
         let long_delivered = |waiting: &Waiting| waiting.has_ops() && waiting.delivered + WAIT_FOR_ORDER < mark.now;
-        let overtaken = self.first + self.queue.iter().rposition(long_delivered).unwrap_or(0) as u64;
+        // Worked out only if something is not complete, since it reads the whole queue.
+        let mut overtaken = None;
         while let Some(front) = self.queue.front() {
-            let is_overtaken = self.first < overtaken;
-            // Buffers fill in order, so a call that has some records and is overtaken has them all.
-            let is_ready = front.is_complete(mark) || (is_overtaken && front.has_ops());
-            if !is_ready && !is_overtaken && mark.now < front.since + WAIT_AT_ALL {
-                return front.since;
+            if front.is_complete(mark) {
+                self.release_front(&mut release);
+                continue;
             }
-            match self.pop() {
-                Some(waiting) if is_ready => self.release(waiting, &mut release),
-                Some(waiting) => self.set_aside(waiting, &mut release),
-                None => {}
+            let last_delivered = || self.first + self.queue.iter().rposition(long_delivered).unwrap_or(0) as u64;
+            let is_overtaken = self.first < *overtaken.get_or_insert_with(last_delivered);
+            if is_overtaken && front.has_ops() {
+                // Buffers fill in order, so it has all its records.
+                self.release_front(&mut release);
+            } else if is_overtaken || front.since + WAIT_AT_ALL <= mark.now {
+                self.set_front_aside(&mut release);
+            } else {
+                return front.since;
             }
         }
         mark.now
     }
 
+    /// In place, because an item is large and most are not kept.
     #[inline]
-    fn pop(&mut self) -> Option<Waiting> {
-        let waiting = self.queue.pop_front()?;
-        if let Some(correlation) = waiting.correlation()
+    fn release_front(&mut self, release: &mut impl Release) {
+        self.forget_front();
+        if let Some(front) = self.queue.front_mut() {
+            front.release(&mut self.ops, release);
+            self.queue.drain(..1);
+        }
+    }
+
+    fn set_front_aside(&mut self, release: &mut impl Release) {
+        self.forget_front();
+        if let Some(front) = self.queue.pop_front()
+            && let Some(mut displaced) = self.aside.insert(front.correlation().unwrap_or_default(), front)
+        {
+            displaced.release(&mut self.ops, release);
+        }
+    }
+
+    #[inline]
+    fn forget_front(&mut self) {
+        if let Some(correlation) = self.queue.front().and_then(Waiting::correlation)
             && let Some(later) = self.numbers.remove(&correlation).filter(|&number| number != self.first)
         {
             self.numbers.insert(correlation, later);
         }
         self.first += 1;
-        Some(waiting)
     }
 
-    fn set_aside(&mut self, waiting: Waiting, release: &mut impl FnMut(Item, bool)) {
-        let displaced = match waiting.correlation() {
-            Some(correlation) => self.aside.insert(correlation, waiting),
-            None => Some(waiting),
-        };
-        displaced.into_iter().for_each(|waiting| self.release(waiting, release));
-    }
-
-    fn release_aside(&mut self, is_done: impl Fn(&Waiting) -> bool, release: &mut impl FnMut(Item, bool)) {
+    fn release_aside(&mut self, is_done: impl Fn(&Waiting) -> bool, release: &mut impl Release) {
         let mut done: Vec<_> = self.aside.extract_if(|_, waiting| is_done(waiting)).collect();
         done.sort_by_key(|(correlation, waiting)| (waiting.since, correlation.0));
-        done.into_iter().for_each(|(_, waiting)| self.release(waiting, release));
-    }
-
-    #[inline]
-    fn release(&mut self, waiting: Waiting, release: &mut impl FnMut(Item, bool)) {
-        self.ops -= waiting.ops().len();
-        release(waiting.item, waiting.muted);
+        done.iter_mut().for_each(|(_, waiting)| waiting.release(&mut self.ops, release));
     }
 }
 
 impl Waiting {
     fn orphan(now: Time) -> Self {
         Self { item: Item::Launch(Launch::default()), since: now, delivered: now, muted: false }
+    }
+
+    #[inline]
+    fn release(&mut self, waiting_ops: &mut usize, release: &mut impl Release) {
+        *waiting_ops -= self.ops().len();
+        release(&mut self.item, self.muted);
     }
 
     fn correlation(&self) -> Option<CorrelationId> {

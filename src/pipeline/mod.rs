@@ -20,10 +20,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::correlator::Correlator;
+use self::correlator::{Correlator, Release};
 use self::directory::Directory;
 use self::ids::Ids;
-use self::item::{Item, Launch};
+use self::item::Item;
 use self::metrics::Metrics;
 use self::scopes::Scopes;
 use self::traces::Traces;
@@ -98,7 +98,7 @@ impl Pipeline {
             Event::Call(call) => {
                 self.seen += 1;
                 let scope = self.scopes.of_call(&call, &self.outputs.directory);
-                self.correlator.push(Item::Launch(Launch { call: Some(call), scope, ..Launch::default() }), call.end);
+                self.correlator.push_call(&call, scope);
             }
             Event::Op(op) => {
                 self.seen += 1;
@@ -208,16 +208,16 @@ impl Pipeline {
     }
 }
 
-fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl FnMut(Item, bool) + 'a {
-    move |item, muted| match item {
+fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Release + 'a {
+    move |item: &mut Item, muted: bool| match item {
         Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.records().into()),
         Item::Launch(launch) => {
-            outputs.metrics.count(&launch, &mut outputs.directory);
+            outputs.metrics.count(launch, &mut outputs.directory);
             traces.add_launch(launch, outputs);
         }
-        Item::RangeEnd { range, time, unclosed } => traces.end_range(range, time, unclosed, outputs),
-        Item::StepStart(step) => traces.start_step(&step),
-        Item::StepEnd { step, time } => traces.end_step(step, time),
-        Item::RequestEnd(request) => traces.end_request(request),
+        Item::RangeEnd { range, time, unclosed } => traces.end_range(range, *time, *unclosed, outputs),
+        Item::StepStart(step) => traces.start_step(step),
+        Item::StepEnd { step, time } => traces.end_step(Rc::clone(step), *time),
+        Item::RequestEnd(request) => traces.end_request(*request),
     }
 }

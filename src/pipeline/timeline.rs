@@ -27,10 +27,14 @@ pub struct Timeline {
 impl Timeline {
     #[inline]
     pub fn add(&mut self, start: Time, end: Time) {
-        if self.stretches.last().is_none_or(|last| last.end <= start) {
-            self.push(Stretch { start, end, busy: end.nanos_since(start) });
-        } else {
-            self.late.push((start, end));
+        match self.stretches.last_mut() {
+            Some(last) if last.start <= start && start <= last.end && last.is_wholly_busy() => {
+                let longer = end.nanos_since(last.end);
+                (last.end, last.busy) = (last.end.max(end), last.busy.saturating_add(longer));
+                self.busy = self.busy.saturating_add(longer);
+            }
+            Some(last) if start < last.end => self.late.push((start, end)),
+            _ => self.push(Stretch { start, end, busy: end.nanos_since(start) }),
         }
         if self.late.len() >= MOST_LATE || self.stretches.len() >= MOST_STRETCHES {
             self.tidy();
@@ -93,8 +97,15 @@ impl Timeline {
 }
 
 impl Stretch {
+    fn is_wholly_busy(&self) -> bool {
+        self.busy == self.end.nanos_since(self.start)
+    }
+
     /// A coarsened stretch is taken to be evenly busy.
     fn part(self, start: Time, end: Time) -> Self {
+        if self.is_wholly_busy() {
+            return Self { start, end, busy: end.nanos_since(start) };
+        }
         let share = u128::from(self.busy) * u128::from(end.nanos_since(start));
         Self { start, end, busy: (share / u128::from(self.end.nanos_since(self.start).max(1))) as u64 }
     }

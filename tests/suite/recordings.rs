@@ -72,7 +72,7 @@ fn a_cut_anywhere_yields_the_whole_frames_before_it() {
     let (bytes, whole) = (fs::read(GPT2).unwrap(), events_of(GPT2));
     let mut lengths = Vec::new();
     for cut in (1..bytes.len()).step_by(3001).chain([bytes.len() - 1]) {
-        let Ok(mut recording) = Recording::from_bytes("cut", bytes[..cut].to_vec()) else { continue };
+        let Ok(mut recording) = Recording::from_bytes("cut", Vec::from(&bytes[..cut])) else { continue };
         let events = events(&mut recording).remove(0);
         assert_eq!(events, whole[..events.len()]);
         assert!(

@@ -84,9 +84,9 @@ impl Group {
 
     /// Counts the launch, and keeps it as detail if its trace stays within `cap`.
     #[inline]
-    pub fn add_launch(&mut self, launch: Launch, cap: u32, directory: &mut Directory) {
+    pub fn add_launch(&mut self, launch: &mut Launch, cap: u32, directory: &mut Directory) {
         self.records += u64::from(launch.records());
-        let kernels = self.totals.add(&launch, directory);
+        let kernels = self.totals.add(launch, directory);
         self.active = launch.call.as_ref().map_or(self.active, |call| self.active.max(call.end));
         let range = launch.scope.range.as_ref();
         let missing = self.missing_pieces(range);
@@ -102,7 +102,7 @@ impl Group {
     }
 
     #[inline]
-    fn keep(&mut self, mut launch: Launch, piece: Option<usize>, room: u32, directory: &Directory) {
+    fn keep(&mut self, launch: &mut Launch, piece: Option<usize>, room: u32, directory: &Directory) {
         if launch.spans() > room {
             self.is_summarising = true;
             if !launch.trim(room) {
@@ -113,7 +113,7 @@ impl Group {
         let name_bytes =
             |work: &Work| if let Work::Kernel { name, .. } = work { 2 * directory.text(*name).len() } else { 0 };
         self.charge(launch.spans(), launch.ops.iter().map(|op| name_bytes(&op.work)).sum());
-        self.launches.push((launch, piece));
+        self.launches.push((std::mem::take(launch), piece));
     }
 
     pub fn end_range(&mut self, range: &Rc<Range>, time: Time, unclosed: bool, cap: u32) {

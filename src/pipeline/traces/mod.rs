@@ -89,9 +89,9 @@ impl Traces {
     }
 
     #[inline]
-    pub fn add_launch(&mut self, mut launch: Launch, outputs: &mut Outputs) {
+    pub fn add_launch(&mut self, launch: &mut Launch, outputs: &mut Outputs) {
         if let Some(step) = &launch.scope.step {
-            Steps::count(step, &launch);
+            Steps::count(step, launch);
         }
         if is_unwanted(&launch.scope) {
             return outputs.ledger.aggregated(launch.records().into());
@@ -109,28 +109,28 @@ impl Traces {
             // Only a launch that no trace could hold whole is split.
             let depth = launch.scope.range.as_ref().map_or(0, |range| range.depth);
             if 1 + depth + launch.spans() > cap
-                && let Some(first) = launch.split(room)
+                && let Some(mut first) = launch.split(room)
             {
-                group.add_launch(first, cap, &mut outputs.directory);
+                group.add_launch(&mut first, cap, &mut outputs.directory);
             }
             self.continue_in_new_trace(key, time, outputs);
         }
     }
 
-    pub fn end_range(&mut self, range: Rc<Range>, time: Time, unclosed: bool, outputs: &mut Outputs) {
+    pub fn end_range(&mut self, range: &Rc<Range>, time: Time, unclosed: bool, outputs: &mut Outputs) {
         if is_unwanted(&range.outer) {
             return outputs.ledger.aggregated(1);
         }
-        let (key, mode, cap) = (Key::of(&range.outer, Some(&range)), self.mode, self.cap);
+        let (key, mode, cap) = (Key::of(&range.outer, Some(range)), self.mode, self.cap);
         // A range that the group holds already ends there, however late.
-        let holds_it = self.groups.get(&key).filter(|group| group.missing_pieces(Some(&range)) == 0);
+        let holds_it = self.groups.get(&key).filter(|group| group.missing_pieces(Some(range)) == 0);
         let group = self.group(key, holds_it.map_or(time, |group| group.opened), outputs);
-        if mode == Mode::Full && group.missing_pieces(Some(&range)) > group.room(cap) {
+        if mode == Mode::Full && group.missing_pieces(Some(range)) > group.room(cap) {
             self.continue_in_new_trace(key, time, outputs);
         }
         let detail_cap = self.detail_cap(key);
         if let Some(group) = self.groups.get_mut(&key) {
-            group.end_range(&range, time, unclosed, detail_cap);
+            group.end_range(range, time, unclosed, detail_cap);
             if matches!(key, Key::OutermostRange(_)) && !group.has_open_range() && range.depth == 1 {
                 self.close(key, outputs);
             }
