@@ -22,6 +22,9 @@ use cupti_otel::internal::settings::{Mode, Settings};
 
 use self::buffers::Capture;
 
+/// The live worker also gets its events in batches of about this size, one for each of CUPTI's buffers.
+const BATCH: usize = 1000;
+
 #[derive(Default)]
 struct SpanCounter(Cell<u64>);
 
@@ -39,110 +42,111 @@ impl Sink for SpanCounter {
     }
 }
 
+fn timed(work: impl FnOnce()) -> Duration {
+    let began = Instant::now();
+    work();
+    began.elapsed()
+}
+
 /// One long run: the recording over and over, each lap later than the last.
 struct Laps {
     events: Vec<Event>,
     lap_nanos: i64,
     shift: i64,
     pipeline: Pipeline,
-    sink: Rc<SpanCounter>,
+    spans: Rc<SpanCounter>,
 }
 
 impl Laps {
-    fn new(change: impl FnOnce(&mut Settings)) -> Self {
+    fn new(mode: Mode) -> Self {
         let mut recording = Recording::open(Path::new("src/cli/demo/gpt2.rec")).unwrap();
         let (recorded, mut events) = (recording.processes[0].clone(), Vec::new());
         recording.events(&recorded, |event| events.push(event), |_| ()).unwrap();
         let Event::Process(process) = events.remove(0) else { unreachable!("a recording starts with its process") };
-        // The warm-up was not collected, and would only refill the span budget.
-        let first_call =
-            events.iter().find_map(|event| if let Event::Call(call) = event { Some(call.start) } else { None });
-        let start: Time = first_call.unwrap();
-        let is_needed = |event: &Event| match event {
+        let start = calls(&events).next().unwrap().start;
+        // The warm-up was not collected.
+        events.retain(|event| match event {
             Event::Watermark(mark) => mark.now > start,
-            Event::State { .. } | Event::End { .. } => false,
-            _ => true,
-        };
-        events.retain(is_needed);
-        let (mut settings, sink) = (Settings::default(), Rc::<SpanCounter>::default());
-        change(&mut settings);
-        let pipeline = Pipeline::new(&process, &settings, Default::default(), sink.clone());
-        let mut laps = Self { events, lap_nanos: recorded.end.0 - start.0, shift: 0, pipeline, sink };
+            other => !matches!(other, Event::State { .. } | Event::End { .. }),
+        });
+        let (mut settings, spans) = (Settings::default(), Rc::<SpanCounter>::default());
+        settings.pipeline.mode = mode;
+        let pipeline = Pipeline::new(&process, &settings, Default::default(), spans.clone());
+        let mut laps = Self { events, lap_nanos: recorded.end.0 - start.0, shift: 0, pipeline, spans };
         laps.run();
         laps.events.retain(|event| !matches!(event, Event::Name { .. } | Event::Device(_)));
         laps
     }
 
+    fn count(&self, is_counted: fn(&Event) -> bool) -> usize {
+        self.events.iter().filter(|event| is_counted(event)).count()
+    }
+
     fn records(&self) -> u64 {
-        self.events
-            .iter()
-            .filter(|event| matches!(event, Event::Call(_) | Event::Op(_) | Event::RangeEnd { .. }))
-            .count() as u64
+        self.count(|event| matches!(event, Event::Call(_) | Event::Op(_) | Event::RangeEnd { .. })) as u64
     }
 
-    /// Returns the spans that it made.
-    fn run(&mut self) -> u64 {
-        for event in &self.events {
-            let mut event = event.clone();
-            event.shift(self.shift);
-            self.pipeline.process(event);
-        }
+    /// The time that the pipeline took, without that of copying the events for it.
+    fn run(&mut self) -> Duration {
         self.shift += self.lap_nanos;
-        self.sink.0.take()
+        let mut batch = Vec::new();
+        let feed = |events: &[Event]| {
+            batch.extend_from_slice(events);
+            batch.iter_mut().for_each(|event| event.shift(self.shift));
+            timed(|| batch.drain(..).for_each(|event| self.pipeline.process(event)))
+        };
+        self.events.chunks(BATCH).map(feed).sum()
     }
 }
 
-/// Times the encoding alone: each lap is correlated and grouped first, and its groups are then closed at once.
-fn encode(laps: &mut Laps, times: u64) -> Duration {
-    let lap = |_| {
-        laps.run();
-        let now = Time(0);
-        laps.pipeline.process(Event::Watermark(Watermark { now, settled: Time::MAX }));
-        assert_eq!(laps.sink.0.get(), 0, "no group closes before the clock starts");
-        let began = Instant::now();
-        laps.pipeline.finish_spans();
-        let took = began.elapsed();
-        assert_eq!(laps.sink.0.take(), laps.records() + 1);
-        took
-    };
-    (0..times).map(lap).sum()
+fn calls(events: &[Event]) -> impl Iterator<Item = &Call> {
+    events.iter().filter_map(|event| if let Event::Call(call) = event { Some(call) } else { None })
 }
 
-fn worker(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("worker");
-    let (capture, names, mut decoder, mut decoded) =
-        (Capture::open("gpt2.buffers"), Names::default(), Capture::decoder(), Vec::new());
-    // As many raw records as the recording has device operations.
-    let mut auto = Laps::new(|_| ());
-    let ops = auto.events.iter().filter(|event| matches!(event, Event::Op(_))).count();
-    let mut decode = || {
+/// Each lap also decodes as many raw records as it has device operations.
+fn whole_worker(criterion: &mut Criterion) {
+    let (capture, names) = (Capture::open("gpt2.buffers"), Names::default());
+    let (mut decoder, mut decoded) = (Capture::decoder(), Vec::new());
+    let mut decode = |ops| {
         let (mut buffers, mut records) = (capture.buffers.iter().rev().cycle(), 0);
         while let Some(buffer) = buffers.next().filter(|_| records < ops) {
             capture.decode(buffer, &mut decoder, &names, &mut decoded);
             records += black_box(&mut decoded).drain(..).count();
         }
     };
-    group.throughput(Throughput::Elements(auto.records()));
-    group.bench_function("records: decode, correlate and aggregate, with auto's spans", |bencher| {
-        bencher.iter(|| (decode(), auto.run()))
-    });
-
-    let mut full = Laps::new(|settings| settings.pipeline.mode = Mode::Full);
-    group.throughput(Throughput::Elements(full.run()));
-    group.bench_function("spans: decode, correlate, aggregate and encode all", |bencher| {
-        bencher.iter(|| (decode(), full.run()))
-    });
-
-    // One trace's worth of training, from the middle, with no range or watermark to close its group.
-    let mut one_trace = Laps::new(|settings| settings.pipeline.mode = Mode::Full);
-    one_trace.pipeline.finish_spans();
-    one_trace.sink.0.take();
-    let calls = one_trace.events.iter().filter_map(|event| if let Event::Call(call) = event { Some(call.correlation) } else { None });
-    let chosen: HashSet<_> = calls.skip(1000).take(950).collect();
-    one_trace.events.retain(|event| matches!(event, Event::Call(Call { correlation, .. }) | Event::Op(Op { correlation, .. }) if chosen.contains(correlation)));
-    group.throughput(Throughput::Elements(one_trace.records() + 1));
-    group.bench_function("spans: encode", |bencher| bencher.iter_custom(|times| encode(&mut one_trace, times)));
+    let mut group = criterion.benchmark_group("records");
+    for (mode, name) in [(Mode::Auto, "decode, correlate, aggregate"), (Mode::Full, "the same, and encode them all")] {
+        let mut laps = Laps::new(mode);
+        let ops = laps.count(|event| matches!(event, Event::Op(_)));
+        group.throughput(Throughput::Elements(laps.records())).bench_function(name, |bencher| {
+            bencher.iter_custom(|times| (0..times).map(|_| timed(|| decode(ops)) + laps.run()).sum());
+        });
+    }
 }
 
-criterion_group!(benches, worker);
+/// One trace's worth of training is correlated and grouped first. Only closing its group is timed.
+fn encoder(criterion: &mut Criterion) {
+    let mut laps = Laps::new(Mode::Full);
+    laps.pipeline.finish_spans();
+    laps.spans.0.take();
+    let chosen: HashSet<_> = calls(&laps.events).skip(1000).take(950).map(|call| call.correlation).collect();
+    laps.events.retain(|event| match event {
+        Event::Call(Call { correlation, .. }) | Event::Op(Op { correlation, .. }) => chosen.contains(correlation),
+        _ => false,
+    });
+    laps.events.push(Event::Watermark(Watermark { now: Time(0), settled: Time::MAX }));
+    let spans = laps.records() + 1;
+    let mut lap = |_| {
+        laps.run();
+        assert_eq!(laps.spans.0.get(), 0, "nothing is encoded before the clock starts");
+        let took = timed(|| laps.pipeline.finish_spans());
+        assert_eq!(laps.spans.0.take(), spans);
+        took
+    };
+    let mut group = criterion.benchmark_group("spans");
+    group.throughput(Throughput::Elements(spans));
+    group.bench_function("encode", |bencher| bencher.iter_custom(|times| (0..times).map(&mut lap).sum()));
+}
+
+criterion_group!(benches, whole_worker, encoder);
 criterion_main!(benches);

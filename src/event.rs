@@ -220,7 +220,8 @@ pub struct Watermark {
     pub settled: Time,
 }
 
-/// A span of the application's.
+/// A span of the application's. It is copied for every call, which is slow at an odd address.
+#[repr(align(8))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Parent {
     pub trace_id: [u8; 16],

@@ -61,10 +61,13 @@ impl Correlator {
     #[inline]
     pub fn push_call(&mut self, call: &Call, scope: Scope) {
         self.numbers.insert(call.correlation, self.first + self.queue.len() as u64);
-        self.push(Item::Launch(Launch { call: Some(*call), scope, ..Launch::default() }), call.end);
+        // Filled in where it lies, which saves copying it.
+        self.queue.resize_with(self.queue.len() + 1, || Waiting { since: call.end, ..Waiting::orphan(self.now) });
+        let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut() else { return };
+        launch.call = Some(*call);
+        launch.scope = scope;
         if self.aside.get(&call.correlation).is_some_and(|waiting| waiting.correlation().is_none())
             && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
-            && let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut()
         {
             launch.ops = early.ops;
         }

@@ -48,7 +48,7 @@ impl Launch {
     pub fn is_replay(&self) -> bool {
         self.ops
             .first()
-            .is_some_and(|op| op.site.graph != 0 || self.call.is_some_and(|call| call.kind == CallKind::Graph))
+            .is_some_and(|op| op.site.graph != 0 || self.call.as_ref().is_some_and(|call| call.kind == CallKind::Graph))
     }
 
     pub fn spans(&self) -> u32 {

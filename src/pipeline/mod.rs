@@ -92,7 +92,6 @@ impl Pipeline {
         }
     }
 
-    #[inline]
     pub fn process(&mut self, event: Event) {
         match event {
             Event::Call(call) => {
@@ -111,6 +110,7 @@ impl Pipeline {
         }
     }
 
+    #[inline(never)]
     fn process_rare(&mut self, event: Event) {
         let Outputs { directory, metrics, ids, ledger, .. } = &mut self.outputs;
         match event {

@@ -6,7 +6,7 @@ use prost::Message;
 
 use super::blocks::{Blocks, on_thread, operation};
 use super::budget::Budget;
-use super::group::{Group, Piece};
+use super::group::{Group, Kept, Piece};
 use super::writer::{FLAGS, Head, Writer, span};
 use crate::event::{Parent, Time, Timing, Work};
 use crate::ledger::DropReason;
@@ -22,6 +22,8 @@ pub struct Emitter {
     pub blocks: Blocks,
     /// The part of the export queue that only `gpu work` spans may use.
     pub reserved_bytes: usize,
+    /// The last group's emptied list, so that the next need not grow its own.
+    pub spare: Kept,
 }
 
 pub fn link(kind: &str, to: Parent) -> Link {
@@ -88,6 +90,8 @@ impl Emitter {
         for (launch, piece) in &group.launches {
             self.write_launch(launch, under(*piece, [0; 8], (group.opened, group.opened)), outputs);
         }
+        group.launches.clear();
+        self.spare = group.launches;
     }
 
     /// `head` has the parent, and the time to use when the launch has none of its own.
@@ -146,14 +150,21 @@ fn settle_pieces(group: &mut Group) -> Vec<((Time, Time), u32)> {
 
 /// Cuts the detail down to `allowed` spans. Returns the spans and the records that are left.
 fn select(group: &mut Group, allowed: u32) -> (u32, u64) {
-    if group.detail_spans > allowed {
+    if allowed == 0 {
+        group.pieces.clear();
+        group.launches.clear();
+        group.detail_spans = 0;
+    } else if group.detail_spans > allowed {
         // Ranges give a trace its outline, so they get at least half.
         let launch_spans = group.detail_spans - group.pieces.len() as u32;
         group.pieces.truncate(allowed.saturating_sub(launch_spans).max(allowed / 2) as usize);
         let pieces = group.pieces.len();
         group.launches.retain(|(_, piece)| piece.is_none_or(|piece| piece < pieces));
         // Failures come first, then launches from the start, with no holes.
-        group.launches.sort_by_key(|(launch, _)| launch.call.is_none_or(|call| call.error.is_none()));
+        let succeeded = |(launch, _): &(Launch, _)| launch.call.as_ref().is_none_or(|call| call.error.is_none());
+        if !group.launches.iter().all(succeeded) {
+            group.launches.sort_by_key(succeeded);
+        }
         let mut room = allowed - pieces as u32;
         group.launches.retain_mut(|(launch, _)| {
             let fits = launch.spans() <= room || launch.trim(room);

@@ -30,6 +30,9 @@ pub struct Piece {
     pub kernels: KernelSum,
 }
 
+/// Launches, each with the piece that it is in.
+pub type Kept = Vec<(Launch, Option<usize>)>;
+
 pub struct Group {
     pub number: u64,
     pub placement: Placement,
@@ -39,7 +42,7 @@ pub struct Group {
     pub totals: Totals,
     /// Each after the one around it.
     pub pieces: Vec<Piece>,
-    pub launches: Vec<(Launch, Option<usize>)>,
+    pub launches: Kept,
     /// The spans that `pieces` and `launches` would make, and a bound on their bytes.
     pub detail_spans: u32,
     pub detail_bytes: usize,
@@ -50,7 +53,7 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn new(number: u64, placement: Placement, time: Time) -> Self {
+    pub fn new(number: u64, placement: Placement, time: Time, launches: Kept) -> Self {
         placement.usage.update(|spans| spans + 1);
         Self {
             number,
@@ -60,7 +63,7 @@ impl Group {
             active: time,
             totals: Totals::new(time),
             pieces: Vec::new(),
-            launches: Vec::new(),
+            launches,
             detail_spans: 0,
             detail_bytes: 0,
             records: 0,

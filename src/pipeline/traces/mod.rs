@@ -78,6 +78,7 @@ impl Traces {
                 budget: Budget::new((settings.mode == Mode::Auto).then_some(settings.span_budget), start),
                 blocks: Blocks::default(),
                 reserved_bytes: queue_bytes / 8,
+                spare: Vec::new(),
             },
             now: start,
         }
@@ -101,9 +102,15 @@ impl Traces {
         let (key, mode, cap) = (Key::of(&launch.scope, launch.scope.range.as_ref()), self.mode, self.cap);
         loop {
             let detail_cap = self.detail_cap(key);
-            let group = self.group(key, time, outputs);
+            let group = match self.groups.get_mut(&key).filter(|group| !is_over(group, time)) {
+                Some(group) => group,
+                None => self.group(key, time, outputs),
+            };
+            if mode == Mode::Auto {
+                return group.add_launch(launch, detail_cap, &mut outputs.directory);
+            }
             let room = group.room(cap).saturating_sub(group.missing_pieces(launch.scope.range.as_ref()));
-            if mode == Mode::Auto || launch.spans() <= room || !group.placement.span.is_sampled() {
+            if launch.spans() <= room || !group.placement.span.is_sampled() {
                 return group.add_launch(launch, detail_cap, &mut outputs.directory);
             }
             // Only a launch that no trace could hold whole is split.
@@ -153,7 +160,7 @@ impl Traces {
         self.groups.entry(key).or_insert_with(|| {
             let placement = place(key, self.cap, self.sampler, &mut self.usages, &mut outputs.ids);
             self.opened += 1;
-            Box::new(Group::new(self.opened, placement, time))
+            Box::new(Group::new(self.opened, placement, time, std::mem::take(&mut self.emitter.spare)))
         })
     }
 
@@ -167,7 +174,7 @@ impl Traces {
         full.placement.links.push(("next", next.span));
         self.emitter.emit(*full, outputs);
         self.opened += 1;
-        self.groups.insert(key, Box::new(Group::new(self.opened, next, time)));
+        self.groups.insert(key, Box::new(Group::new(self.opened, next, time, std::mem::take(&mut self.emitter.spare))));
     }
 
     pub fn start_step(&mut self, step: &Step) {
