@@ -1,0 +1,72 @@
+"""The C ABI of `include/cupti_otel.h`."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from . import _log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from ctypes import Array, c_char
+
+# `cupti_otel_context` is 32 bytes, which we call a record: a span, then a step.
+SPAN = struct.Struct(">16sQ?B2x")
+STEP = struct.Struct("=I")
+MEMBER = struct.Struct("=32sd")
+NO_SPAN = bytes(SPAN.size)
+NO_STEP = bytes(STEP.size)
+EMPTY = NO_SPAN + NO_STEP
+
+
+class Api:
+    """`cupti_otel_api`."""
+
+    def __init__(self, path: str) -> None:
+        from ctypes import CDLL, CFUNCTYPE, POINTER, PYFUNCTYPE, c_char, c_char_p, c_int, c_size_t, c_uint32
+
+        get_table = CDLL(path).cupti_otel_get_api
+        get_table.restype = POINTER(c_size_t)
+        table = get_table()
+        if table[0] < 8 * struct.calcsize("P"):
+            raise OSError(f"{path} is older than this module")
+        # Only calls that wait give up the GIL: getting it back can take milliseconds.
+        waits, quick = CFUNCTYPE, PYFUNCTYPE
+        self._record = c_char * len(EMPTY)
+        self._thread_context = quick(c_size_t)(table[1])
+        self.set_collecting: Callable[[int], None] = waits(None, c_int)(table[2])
+        self.flush: Callable[[int], int] = waits(c_int, c_uint32)(table[3])
+        start_step = quick(c_uint32, c_char_p, c_size_t, c_char_p, c_size_t)
+        self.start_step: Callable[[bytes, int, bytes, int], int] = start_step(table[4])
+        self.end_step: Callable[[int], None] = quick(None, c_uint32)(table[5])
+        self.end_request: Callable[[bytes], None] = quick(None, c_char_p)(table[6])
+        self.backward: Callable[[int], None] = quick(None, c_int)(table[7])
+
+    def thread_context(self) -> Array[c_char]:
+        return self._record.from_address(self._thread_context())
+
+
+def _library_path() -> str | None:
+    path = os.environ.get("CUDA_INJECTION64_PATH", "")
+    name = os.path.basename(path)
+    # Another tool's library is not ours to load.
+    return path if "cupti_otel" in name or "cupti-otel" in name else None
+
+
+LIBRARY = _library_path()
+_api: Api | None = None
+_failed = False
+
+
+def api() -> Api | None:
+    """Loads the injected library at the first call. Threads that race to do so get the same one."""
+    global _api, _failed
+    if _api is None and LIBRARY and not _failed:
+        try:
+            _api = Api(LIBRARY)
+        except Exception as error:
+            _failed = True
+            _log.warn("GPU work will not be under Python's spans", error)
+    return _api

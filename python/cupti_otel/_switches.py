@@ -1,0 +1,116 @@
+"""Rewrites a thread's slot when it switches from one context to another."""
+
+from __future__ import annotations
+
+import sys
+from contextvars import Context, copy_context
+
+from . import _abi, _builtin_types, _log, _spans, _uvloop
+from ._abi import NO_STEP
+from ._imports import after_import
+from ._slot import CURRENT_STEP, THREAD, Slot, own_slot
+from ._spans import ABSENT, NO_CONTEXT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_outcome: dict[str, object] = {}
+
+
+def follow() -> bool:
+    """Starts following switches, once. If this is false, nothing may be published: it would go stale."""
+    if not _outcome and _abi.api():
+        # A lock could be copied by `fork` while it is held.
+        mine = object()
+        if _outcome.setdefault("starter", mine) is mine:
+            _start()
+    return bool(_outcome) and "failure" not in _outcome
+
+
+def _start() -> None:
+    try:
+        _follow_context_run()
+    except Exception as error:
+        _outcome["failure"] = error
+        _log.warn("GPU work will not be under Python's spans", error)
+        return
+    after_import("uvloop", _uvloop.follow)
+    after_import("greenlet", _follow_greenlets)
+    if sys.version_info >= (3, 12):
+        after_import("_asyncio", _follow_eager_tasks)
+
+
+def _follow_context_run() -> None:
+    """`Context.run` is how asyncio runs every task and callback, as do `to_thread`, anyio, trio and 3.14's threads."""
+    from functools import wraps
+
+    original: Any = Context.run
+
+    @wraps(original)
+    def run(context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            slot = THREAD.slot
+        except AttributeError:
+            slot = own_slot()
+            # Nothing has been published on this thread, so nothing is stale.
+            slot.joined_late = False
+        outer, memory = slot.entered, slot.memory
+        before = memory.raw
+        try:
+            try:
+                # `Slot.enter`, less the call.
+                slot.entered = context
+                span = context.get(_spans.variable, NO_CONTEXT).get(_spans.span_key, ABSENT)._cupti_otel
+                memory.raw = span + context.get(CURRENT_STEP, NO_STEP) if Slot.steps_are_used else span
+            except Exception:
+                slot.enter(context)
+            # Passing on no arguments is slow, and a task's step has none.
+            if args or kwargs:
+                return original(context, function, *args, **kwargs)
+            return original(context, function)
+        finally:
+            slot.entered, memory.raw = outer, before
+            if slot.joined_late:
+                slot.refresh()
+
+    _builtin_types.replace_method(Context, "run", run)
+
+
+def _follow_eager_tasks(asyncio: Any) -> None:
+    """An eager task takes its first step inside its constructor, in C."""
+    from functools import wraps
+
+    original = asyncio.Task.__init__
+
+    @wraps(original)
+    def init(task: object, /, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("eager_start"):
+            original(task, *args, **kwargs)
+            return
+        context = kwargs.get("context")
+        if context is None:
+            context = kwargs["context"] = copy_context()
+        slot = own_slot()
+        outer = slot.entered
+        try:
+            if isinstance(context, Context):
+                slot.enter(context)
+            original(task, *args, **kwargs)
+        finally:
+            slot.return_to(outer)
+
+    _builtin_types.replace_init(asyncio.Task, init)
+
+
+def _follow_greenlets(greenlet: Any) -> None:
+    """Each greenlet has a context. Tracing them is by thread, and gevent and eventlet use the one that imports them."""
+    slot = own_slot()
+
+    def switched(event: str, greenlets: object) -> None:
+        slot.return_to(None)
+        if previous:
+            previous(event, greenlets)
+
+    previous = greenlet.settrace(switched)
