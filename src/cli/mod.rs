@@ -4,6 +4,7 @@ pub mod args;
 pub mod child;
 mod demo;
 mod library;
+mod python;
 mod replay;
 mod run;
 mod signals;

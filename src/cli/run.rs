@@ -1,10 +1,15 @@
 //! `cupti-otel run`.
 
 use std::ffi::OsString;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
+use tempfile::TempDir;
+
 use super::args::RunArgs;
-use super::{BAD_USAGE, FAILURE, child, fail, library, show_summary};
+use super::{BAD_USAGE, FAILURE, child, fail, library, python, show_summary};
 use crate::c_api::{INJECTION_VARIABLE, is_our_library};
 use crate::guest::{Environment, log};
 use crate::recording;
@@ -24,8 +29,13 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
             tool.display()
         ));
     }
+    let scratch = make_scratch();
+    // Even untraced, a program that imports `cupti_otel` must find it.
+    if let Some(scratch) = &scratch {
+        provide_python(&mut command, scratch.path(), environment);
+    }
     if !settings.enabled || other_tool(INJECTION_VARIABLE).is_some() {
-        return supervise(command, || ());
+        return supervise(command, || drop(scratch));
     }
     let library: OsString = match library::find() {
         Ok(library) => library.into(),
@@ -38,9 +48,6 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
     if other_tool(NVTX_VARIABLE).is_none() {
         command.env(NVTX_VARIABLE, &library);
     }
-    let scratch = tempfile::Builder::new().prefix("cupti-otel-").tempdir();
-    let scratch =
-        scratch.map_err(|error| log::warn(format_args!("there will be no summary: {error}. Set TMPDIR"))).ok();
     if let Some(scratch) = scratch.as_ref().filter(|_| args.wants_summary()) {
         command.env(summary::FOLDER_VARIABLE, scratch.path());
     }
@@ -49,6 +56,19 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
             show_summary(&Summary::load_all(scratch.path()));
         }
     })
+}
+
+fn make_scratch() -> Option<TempDir> {
+    let scratch = tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir();
+    let warn = |error| log::warn(format_args!("there will be no summary or Python context: {error}. Set TMPDIR"));
+    scratch.map_err(warn).ok()
+}
+
+fn provide_python(command: &mut Command, scratch: &Path, environment: &Environment) {
+    match python::provide(scratch, environment.get_os(python::PATH_VARIABLE)) {
+        Ok(path) => _ = command.env(python::PATH_VARIABLE, path),
+        Err(error) => log::warn(format_args!("GPU work will not be under Python's spans: {error}. Set TMPDIR")),
+    }
 }
 
 /// `afterwards` is run or dropped first, since passing on a death by signal does not return.
