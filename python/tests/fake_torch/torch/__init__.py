@@ -1,0 +1,1 @@
+"""As much of PyTorch as the backward hook touches."""

@@ -1,0 +1,119 @@
+"""From a Python program's launches on the stand-in CUDA to the spans that a collector receives."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stand_in
+from probe import ids, run_loop, span, tracer
+from stand_in import cuda, finish, launch, trace
+
+REQUESTS = 64
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    return stand_in.build(tmp_path_factory.mktemp("stand-in"))
+
+
+def serve(kind):
+    together = threading.Barrier(REQUESTS)
+
+    def on_thread(index):
+        with span() as own:
+            for turn in range(REQUESTS):
+                together.wait(60)
+                if turn <= index:
+                    launch()
+        return ids(own)[1]
+
+    async def in_task(index):
+        with span() as own:
+            for _ in range(index + 1):
+                await asyncio.sleep(0)
+                launch()
+        return ids(own)[1]
+
+    async def main():
+        return await asyncio.gather(*map(in_task, range(REQUESTS)))
+
+    tracer()
+    launch("outside")
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        requests = list(pool.map(on_thread, range(REQUESTS))) if kind == "threads" else run_loop(kind, main)
+    launch("outside")
+    finish(requests)
+
+
+@pytest.mark.parametrize("kind", ["threads", "asyncio", "uvloop"])
+def test_concurrent_requests_get_exactly_their_own_kernels(gpu, kind):
+    requests, spans = trace(gpu, serve, kind=kind)
+    own = {(request, "add"): index + 1 for index, request in enumerate(requests)}
+    assert spans.kernels() == {**own, (None, "outside"): 2}
+
+
+def batch():
+    from opentelemetry.trace import set_span_in_context
+
+    import cupti_otel
+
+    cuda()
+    first, second, third = (tracer().start_span("request") for _ in range(3))
+    with cupti_otel.step("prefill é", [first, set_span_in_context(second), third.get_span_context()], [1, 2, 5]):
+        launch()
+        launch()
+    with cupti_otel.step("decode", iter([first, None])):
+        launch()
+    for request in (first, set_span_in_context(second), third.get_span_context(), None):
+        cupti_otel.request_finished(request)
+    finish([ids(request)[1] for request in (first, second, third)])
+
+
+def test_requests_share_their_steps_time_by_weight(gpu):
+    requests, spans = trace(gpu, batch)
+    steps = {step["name"]: step["values"] for step in spans.of_type("step")}
+    assert {name: int(step["gpu.step.requests"]) for name, step in steps.items()} == {"prefill é": 3, "decode": 2}
+    prefill, decode = (step["gpu.work.busy"] for step in (steps["prefill é"], steps["decode"]))
+    assert (prefill, decode) == pytest.approx((2e-9 * stand_in.KERNEL_NANOS, 1e-9 * stand_in.KERNEL_NANOS), rel=0.01)
+    shares = {each["parentSpanId"]: each["values"]["gpu.request.share"] for each in spans.of_type("request")}
+    wanted = [prefill / 8 + decode / 2, prefill * 2 / 8, prefill * 5 / 8]
+    assert shares == pytest.approx(dict(zip(requests, wanted)), abs=1e-8)
+
+
+def train():
+    from torch.autograd.variable import ImperativeEngine, Variable
+
+    engine = Variable._execution_engine
+    cuda()
+    with span() as good:
+        assert engine.run_backward(lambda: launch("good")) == "gradients"
+    with span() as failing, pytest.raises(KeyError):
+        engine.run_backward(lambda: launch("failing"), then_raise=KeyError)
+    ImperativeEngine().run_backward(lambda: launch("afterwards"))
+    finish([ids(good)[1], ids(failing)[1]])
+
+
+def test_a_backward_pass_gets_its_callers_span(gpu):
+    (good, failing), spans = trace(gpu, train)
+    assert spans.kernels() == {(good, "good"): 1, (failing, "failing"): 1, (None, "afterwards"): 1}
+    assert {spans.owner(each) for each in spans.all if each["values"].get("gpu.parent.inferred")} == {good, failing}
+
+
+def pause_and_flush():
+    import cupti_otel
+
+    launch("before")
+    cupti_otel.pause()
+    launch("paused")
+    cupti_otel.resume()
+    launch("after")
+    finish()
+    os._exit(0 if cupti_otel.flush(60) else 1)
+
+
+def test_a_pause_leaves_work_out_and_flush_sends_the_rest(gpu):
+    _, spans = trace(gpu, pause_and_flush)
+    assert spans.kernels() == {(None, "before"): 1, (None, "after"): 1}
