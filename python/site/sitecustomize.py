@@ -14,7 +14,7 @@ if sys.version_info >= (3, 9):
     except Exception:
         pass
 
-# Nothing more is needed from the folder, and it may be gone before the program ends.
+# Nothing more is needed from the folder, and the next `sitecustomize` must be found instead of this one.
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _folder]
 
 # Python 2 clears a module's globals with its last reference.

@@ -104,9 +104,18 @@ def test_any_user_can_read_the_files_and_none_can_change_them(umask):
 
 
 @pytest.mark.parametrize("variables", [{}, {"OTEL_SDK_DISABLED": "true"}])
-def test_the_folder_goes_with_the_command(tmp_path, variables):
+def test_the_folder_stays_so_that_no_other_user_can_make_it_anew(tmp_path, variables):
     done = execute(*RUN, *python("import cupti_otel; print(cupti_otel.__file__)"), TMPDIR=tmp_path, **variables)
-    assert done.stdout.startswith(str(tmp_path)) and not list(tmp_path.iterdir())
+    (folder,) = tmp_path.iterdir()
+    assert done.stdout.startswith(str(folder)) and folder.name == f"cupti-otel-user-{os.getuid()}"
+
+
+def test_a_folder_that_others_can_change_is_not_used(tmp_path):
+    taken = tmp_path / f"cupti-otel-user-{os.getuid()}"
+    taken.mkdir()
+    taken.chmod(0o777)
+    done = execute(*RUN, *python("import cupti_otel; print(cupti_otel.__file__)"), TMPDIR=tmp_path)
+    assert done.stdout.startswith(str(tmp_path)) and not list(taken.iterdir())
 
 
 def test_an_old_python_starts_silently(tmp_path):

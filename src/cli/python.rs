@@ -1,10 +1,11 @@
 //! Gives the program's Python processes the `cupti_otel` module, and has them import it as they start.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, Permissions};
+use std::fs::{self, DirBuilder, Permissions};
+use std::hash::BuildHasher;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 pub const PATH_VARIABLE: &str = "PYTHONPATH";
 
@@ -36,30 +37,48 @@ const FILES: &[(&str, &str)] = embed! {
         "cupti_otel/_uvloop.py";
 };
 
-/// Writes the files under `scratch`, and returns the search path that has them first.
-pub fn provide(scratch: &Path, inherited: Option<&OsStr>) -> io::Result<OsString> {
-    let folder = scratch.join("python");
+/// Writes the files if need be, and returns the search path that has them first.
+///
+/// The folder is never removed. A process can outlive `run` with the path in its environment, and another user who
+/// made the folder anew could then run code in it.
+pub fn provide(inherited: Option<&OsStr>) -> io::Result<OsString> {
+    let version = foldhash::quality::FixedState::default().hash_one(FILES);
+    let folder = own_folder()?.join(format!("python-{version:016x}"));
     let mut path = std::env::join_paths([&folder]).map_err(io::Error::other)?;
     // An empty entry would put the working directory on the path.
     if let Some(inherited) = inherited.filter(|inherited| !inherited.is_empty()) {
         path.extend([OsStr::new(":"), inherited]);
     }
     write_files(&folder)?;
-    // The program may change user. Others may pass through the scratch folder, but not list it.
-    fs::set_permissions(scratch, Permissions::from_mode(0o711))?;
     Ok(path)
+}
+
+/// A temporary folder that only this user can change. If another user has taken its usual name, it gets a random one.
+fn own_folder() -> io::Result<PathBuf> {
+    let fresh = tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+    let user = fs::metadata(&fresh)?.uid();
+    let usual = fresh.path().with_file_name(format!("cupti-otel-user-{user}"));
+    _ = DirBuilder::new().mode(0o700).create(&usual);
+    let is_ours = |it: fs::Metadata| it.is_dir() && it.uid() == user && it.mode() & 0o022 == 0;
+    let folder = if fs::symlink_metadata(&usual).is_ok_and(is_ours) { usual } else { fresh.keep() };
+    // The program may change user.
+    fs::set_permissions(&folder, Permissions::from_mode(0o711))?;
+    Ok(folder)
 }
 
 /// Every user can read the files and only this one can change them, whatever the umask.
 fn write_files(folder: &Path) -> io::Result<()> {
     // Python would make its caches by the umask.
     for name in ["", "__pycache__", "cupti_otel", "cupti_otel/__pycache__", "cupti_otel_startup-0.dist-info"] {
-        fs::create_dir_all(folder.join(name))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(name))?;
         fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))?;
     }
-    for (name, text) in FILES {
-        fs::write(folder.join(name), text)?;
-        fs::set_permissions(folder.join(name), Permissions::from_mode(0o644))?;
+    // Each appears in one step, since other runs may be reading.
+    for (name, text) in FILES.iter().filter(|(name, _)| !folder.join(name).exists()) {
+        let draft = tempfile::NamedTempFile::new_in(folder)?;
+        fs::write(&draft, text)?;
+        fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
+        draft.persist(folder.join(name))?;
     }
     Ok(())
 }

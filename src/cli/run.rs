@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use tempfile::TempDir;
@@ -29,13 +28,13 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
             tool.display()
         ));
     }
-    let scratch = make_scratch();
     // Even untraced, a program that imports `cupti_otel` must find it.
-    if let Some(scratch) = &scratch {
-        provide_python(&mut command, scratch.path(), environment);
+    match python::provide(environment.get_os(python::PATH_VARIABLE)) {
+        Ok(path) => _ = command.env(python::PATH_VARIABLE, path),
+        Err(error) => log::warn(format_args!("GPU work will not be under Python's spans: {error}. Set TMPDIR")),
     }
     if !settings.enabled || other_tool(INJECTION_VARIABLE).is_some() {
-        return supervise(command, || drop(scratch));
+        return supervise(command, || ());
     }
     let library: OsString = match library::find() {
         Ok(library) => library.into(),
@@ -48,27 +47,14 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
     if other_tool(NVTX_VARIABLE).is_none() {
         command.env(NVTX_VARIABLE, &library);
     }
-    if let Some(scratch) = scratch.as_ref().filter(|_| args.wants_summary()) {
-        command.env(summary::FOLDER_VARIABLE, scratch.path());
-    }
-    supervise(command, || {
-        if let Some(scratch) = scratch.filter(|_| args.wants_summary()) {
-            show_summary(&Summary::load_all(scratch.path()));
-        }
-    })
+    let summaries = args.wants_summary().then(make_summary_folder).flatten();
+    command.envs(summaries.iter().map(|folder| (summary::FOLDER_VARIABLE, folder.path())));
+    supervise(command, || summaries.into_iter().for_each(|folder| show_summary(&Summary::load_all(folder.path()))))
 }
 
-fn make_scratch() -> Option<TempDir> {
-    let scratch = tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir();
-    let warn = |error| log::warn(format_args!("there will be no summary or Python context: {error}. Set TMPDIR"));
-    scratch.map_err(warn).ok()
-}
-
-fn provide_python(command: &mut Command, scratch: &Path, environment: &Environment) {
-    match python::provide(scratch, environment.get_os(python::PATH_VARIABLE)) {
-        Ok(path) => _ = command.env(python::PATH_VARIABLE, path),
-        Err(error) => log::warn(format_args!("GPU work will not be under Python's spans: {error}. Set TMPDIR")),
-    }
+fn make_summary_folder() -> Option<TempDir> {
+    let folder = tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir();
+    folder.map_err(|error| log::warn(format_args!("there will be no summary: {error}. Set TMPDIR"))).ok()
 }
 
 /// `afterwards` is run or dropped first, since passing on a death by signal does not return.
