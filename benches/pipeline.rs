@@ -134,7 +134,8 @@ fn encoder(criterion: &mut Criterion) {
         Event::Call(Call { correlation, .. }) | Event::Op(Op { correlation, .. }) => chosen.contains(correlation),
         _ => false,
     });
-    laps.events.push(Event::Watermark(Watermark { now: Time(0), settled: Time::MAX }));
+    let start = calls(&laps.events).next().unwrap().start;
+    laps.events.push(Event::Watermark(Watermark { now: start, settled: Time::MAX }));
     let spans = laps.records() + 1;
     let mut lap = |_| {
         laps.run();

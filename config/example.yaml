@@ -71,6 +71,9 @@ sampler_arg: 1
 # When to start collecting: `now`, a delay such as `30s`, `range:NAME:COUNT`, `profiler` or `resume`.
 start: now
 
+# GPU work that is unfinished this long after its launch is reported.
+stall_after: 1m
+
 # Kernel names with metric series of their own, on each GPU.
 max_kernel_series: 200
 

@@ -178,6 +178,11 @@ pub struct DeviceId(pub u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ThreadId(pub u32);
 
+impl ThreadId {
+    /// How the names of the threads that run PyTorch's backward pass begin.
+    pub const AUTOGRAD_NAME: &str = "pt_autograd";
+}
+
 /// Ties a call to the device work that it caused. It wraps, so it is never ordered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CorrelationId(pub u32);
@@ -343,6 +348,26 @@ impl CallKind {
 pub enum CudaError {
     Runtime(u16),
     Driver(u16),
+}
+
+impl CudaError {
+    pub fn fault(self) -> Option<Fault> {
+        let (Self::Runtime(code) | Self::Driver(code)) = self;
+        match code {
+            2 => Some(Fault::OutOfMemory),
+            // Uncorrectable memory and link errors, an illegal address, a time-out, an assert, and other traps.
+            214 | 220 | 700 | 702 | 710 | 714..=719 => Some(Fault::Device),
+            _ => None,
+        }
+    }
+}
+
+/// An error that fails the work around it, and not only the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    OutOfMemory,
+    /// The context is dead. The call that reports it is seldom the one that launched the guilty kernel.
+    Device,
 }
 
 /// Something that ran on a device.

@@ -8,6 +8,7 @@ pub const SCOPE: &str = env!("CARGO_PKG_NAME");
 
 pub const WORK_SPAN: &str = "gpu work";
 pub const GRAPH_SPAN: &str = "graph";
+pub const STALL_SPAN: &str = "gpu stall";
 pub const MEMSET_SPAN: &str = "memset";
 pub const REQUEST_SPAN: &str = "gpu steps";
 /// Stands for the kernels that have no series of their own.
@@ -23,7 +24,7 @@ macro_rules! attributes {
 }
 
 attributes! { SPAN_ATTRIBUTES:
-    OPERATION_TYPE = "gpu.operation.type", "`work`, `range`, `api`, `kernel`, `memcpy`, `memset`, `graph`, `step` or `request`";
+    OPERATION_TYPE = "gpu.operation.type", "`work`, `range`, `api`, `kernel`, `memcpy`, `memset`, `graph`, `step`, `request` or `stall`";
     HW_ID = "hw.id", "`GPU-<uuid>`, as in dcgm-exporter's `UUID` label";
     HW_MODEL = "hw.model", "The GPU's model, on `gpu work`";
     STREAM_ID = "gpu.stream.id", "CUPTI's id of the stream";
@@ -57,6 +58,8 @@ attributes! { SPAN_ATTRIBUTES:
     MEMSETS = "gpu.work.memsets", "Memsets";
     GRAPHS = "gpu.work.graphs", "Graph replays";
     TOP_KERNELS = "gpu.work.top_kernels", "The five kernels that took longest, each with its time and count";
+    LAST_KERNELS = "gpu.work.last_kernels", "After a device fault or running out of memory: the process's last eight kernels, latest first";
+    UNFINISHED_KERNELS = "gpu.work.unfinished_kernels", "On `gpu stall`: the kernels that may be the one still running, earliest first";
     OMITTED = "gpu.work.omitted", "Calls, ranges and device operations that are in these totals and have no span";
     INFERRED_CALLS = "gpu.work.inferred_calls", "Calls whose parent was inferred";
     PARENT_INFERRED = "gpu.parent.inferred", "True on a backward pass's work, which was given the span that called `backward()`";
@@ -78,7 +81,7 @@ attributes! { METRIC_ATTRIBUTES:
     OUTCOME = "cupti_otel.outcome", "`exported`, `aggregated` or `dropped`";
     DROP_REASON = "cupti_otel.reason", "Why records were dropped";
     STATE = "cupti_otel.state", "`tracing`, `paused`, `no_driver`, `no_cupti`, `other_tool` or `failed`";
-    ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `unclosed_range` or `extra_pop`";
+    ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `stall`, `unclosed_range` or `extra_pop`";
 }
 
 attributes! { RESOURCE_ATTRIBUTES:

@@ -10,6 +10,7 @@ use crate::c_api::Api;
 use crate::cupti_source::Attachment;
 use crate::cupti_source::collection::Stop;
 use crate::cupti_source::error::SourceError;
+use crate::cupti_source::health::{self, Health};
 use crate::exporter::{ExportError, Exporter};
 use crate::guest::{Environment, log};
 use crate::ledger::Ledger;
@@ -93,6 +94,8 @@ impl Builder {
             Err(cause) => {
                 let say = if matches!(cause, SourceError::NoDriver(_)) { log::debug } else { log::warn };
                 say(format!("tracing is off, and the program runs on: {cause}"));
+                // From here on, steps and ranges cost nothing.
+                health::worsen(Health::Stopped);
                 return Ok(Tracing(Role::Off));
             }
         };

@@ -14,7 +14,8 @@ use crate::event::Parent;
 /// A `tracing` layer that puts GPU work under the span that launched it. Add it beside `tracing-opentelemetry`'s.
 ///
 /// An instrumented future enters its span each time that it is polled, on whichever thread, so this is right across
-/// `.await` and work stealing.
+/// `.await` and work stealing. A span's ids are fixed when it is first entered, as they are by default, so call
+/// `set_parent` before that.
 ///
 /// ```
 /// use tracing_subscriber::prelude::*;

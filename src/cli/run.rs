@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use super::args::RunArgs;
 use super::{BAD_USAGE, FAILURE, child, fail, library, python, show_summary};
 use crate::c_api::{INJECTION_VARIABLE, is_our_library};
+use crate::cupti_source::other_tools::profiler_in;
 use crate::guest::{Environment, log};
 use crate::recording;
 use crate::settings::{Flags, Settings};
@@ -22,18 +23,17 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
     let mut command = Command::new(program);
     command.args(arguments).envs(flags.variables(environment));
     let other_tool = |variable| environment.get_os(variable).filter(|path| !is_our_library(path));
-    if let Some(tool) = other_tool(INJECTION_VARIABLE) {
-        log::warn(format_args!(
-            "running untraced: {INJECTION_VARIABLE} already names another tool, {}",
-            tool.display()
-        ));
+    let named = || other_tool(INJECTION_VARIABLE).map(|path| format!("another tool, {}", path.display()));
+    let tool = profiler_in(environment).map(str::to_owned).or_else(named);
+    if let Some(tool) = &tool {
+        log::warn(format_args!("running untraced, to stay out of the way of {tool}"));
     }
     // Even untraced, a program that imports `cupti_otel` must find it.
     match python::provide(environment.get_os(python::PATH_VARIABLE)) {
         Ok(path) => _ = command.env(python::PATH_VARIABLE, path),
         Err(error) => log::warn(format_args!("GPU work will not be under Python's spans: {error}. Set TMPDIR")),
     }
-    if !settings.enabled || other_tool(INJECTION_VARIABLE).is_some() {
+    if !settings.enabled || tool.is_some() {
         return supervise(command, || ());
     }
     let library: OsString = match library::find() {

@@ -61,10 +61,10 @@ impl Buffers {
         Some((slot.memory.load(Acquire), self.layout.size()))
     }
 
-    /// Takes a buffer back from CUPTI. One that is not ours is left alone.
-    pub fn take_back(&self, memory: *mut u8, used: usize, count_records: impl FnOnce(&[u8]) -> usize) {
+    /// Takes a buffer back from CUPTI. False if it is not ours, and was left alone.
+    pub fn take_back(&self, memory: *mut u8, used: usize, count_records: impl FnOnce(&[u8]) -> usize) -> bool {
         let is_it = |slot: &Slot| slot.lent_at.load(Acquire) != NOT_LENT && slot.memory.load(Relaxed) == memory;
-        let Some(index) = self.used_slots().iter().position(is_it) else { return };
+        let Some(index) = self.used_slots().iter().position(is_it) else { return false };
         let lent_at = self.slots[index].lent_at.load(Relaxed);
         let queued = self.filled.push((index, used.min(self.layout.size())));
         // Only now may the watermark pass it. The worker may already have had it lent again.
@@ -72,6 +72,7 @@ impl Buffers {
         if let Err(filled) = queued {
             self.empty(filled, |records| _ = self.lost.fetch_add(count_records(records) as u64, Relaxed));
         }
+        true
     }
 
     /// Shows `read` the oldest returned buffer. False if there is none.

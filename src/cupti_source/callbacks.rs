@@ -12,13 +12,20 @@ use super::error::CuptiError;
 use super::health::{self, Health};
 use super::inbox::{Inbox, NAMES};
 use super::library::Cupti;
-use super::{collection, decode, driver, thread_context};
+use super::profiler::{activity, subscription};
+use super::{collection, decode, driver, faults, thread_context};
 use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, Event, NameId, Time};
 
 /// What a query answers while the work is still running.
 const NOT_READY: u32 = 600;
 /// One is the rule. More are calls whose exit we missed, such as one that was left by an exception.
 const MOST_OPEN_CALLS: usize = 4;
+
+pub const RESOURCE_CALLBACKS: [u32; 3] = [
+    abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING,
+    abi::CBID_RESOURCE_MODULE_LOADED,
+    abi::CBID_RESOURCE_GRAPHNODE_CREATED,
+];
 
 pub struct Hooks {
     pub cupti: Cupti,
@@ -49,6 +56,8 @@ thread_local! {
 }
 
 pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
+    // SAFETY: passed on from CUPTI.
+    unsafe { subscription::forward(domain, id, data) };
     health::guard(|| {
         let hooks = HOOKS.get().filter(|_| !data.is_null())?;
         // SAFETY: CUPTI passes the domain's own kind of data, valid until we return.
@@ -56,7 +65,7 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
             match domain {
                 abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => hooks.on_call((domain, id), &*data.cast()),
                 abi::CB_DOMAIN_RESOURCE => hooks.on_resource(id, &*data.cast()),
-                abi::CB_DOMAIN_STATE => on_fatal_error(&*data.cast()),
+                abi::CB_DOMAIN_STATE if id == abi::CBID_STATE_FATAL_ERROR => on_fatal_error(&*data.cast()),
                 _ => None,
             }
         }
@@ -64,18 +73,25 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
 }
 
 pub unsafe extern "C" fn on_buffer_requested(buffer: *mut *mut u8, size: *mut usize, most_records: *mut usize) {
+    // SAFETY: passed on from CUPTI.
+    if unsafe { activity::lend(buffer, size, most_records) } {
+        return;
+    }
     let loan = health::contain(|| HOOKS.get()?.buffers.lend()).flatten();
     let (memory, bytes) = loan.unwrap_or((std::ptr::null_mut(), 0));
     // SAFETY: CUPTI passes three places for the answer.
     unsafe { (*buffer, *size, *most_records) = (memory, bytes, 0) };
 }
 
-pub unsafe extern "C" fn on_buffer_completed(_: Context, _: u32, buffer: *mut u8, _: usize, used: usize) {
-    health::contain(|| {
+pub unsafe extern "C" fn on_buffer_completed(context: Context, stream: u32, buffer: *mut u8, size: usize, used: usize) {
+    let was_ours = health::contain(|| {
         let hooks = HOOKS.get().filter(|_| health::get() != Health::Forked)?;
-        hooks.buffers.take_back(buffer, used, |records| hooks.cupti.records(records).count());
-        Some(())
+        Some(hooks.buffers.take_back(buffer, used, |records| hooks.cupti.records(records).count()))
     });
+    if was_ours == Some(Some(false)) {
+        // SAFETY: passed on from CUPTI.
+        unsafe { activity::give_back(context, stream, buffer, size, used) };
+    }
 }
 
 /// `CUpti_StateData`.
@@ -95,6 +111,15 @@ unsafe fn on_fatal_error(notification: &Notification) -> Option<()> {
 }
 
 impl Hooks {
+    /// Whether this callback is enabled for our own sake.
+    pub fn wants(&self, domain: u32, id: u32) -> bool {
+        match domain {
+            abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => self.catalog.get(domain, id).is_some(),
+            abi::CB_DOMAIN_RESOURCE => RESOURCE_CALLBACKS.contains(&id),
+            _ => (domain, id) == (abi::CB_DOMAIN_STATE, abi::CBID_STATE_FATAL_ERROR),
+        }
+    }
+
     #[inline]
     unsafe fn on_call(&self, callback: (u32, u32), data: &CallbackData) -> Option<()> {
         let function = self.catalog.get(callback.0, callback.1)?;
@@ -135,6 +160,7 @@ impl Hooks {
             return;
         }
         let error = if call.callback.0 == abi::CB_DOMAIN_RUNTIME_API { CudaError::Runtime } else { CudaError::Driver };
+        let error = (code != 0 && code != NOT_READY).then(|| error(code.try_into().unwrap_or(u16::MAX)));
         let (parent, step) = thread_context::current();
         inbox.post(Event::Call(Call {
             start: call.start,
@@ -145,7 +171,7 @@ impl Hooks {
             device: unsafe { self.device(data) },
             function: function.name,
             kind: function.kind,
-            error: (code != 0 && code != NOT_READY).then(|| error(code.try_into().unwrap_or(u16::MAX))),
+            error,
             kernel: if function.kind == CallKind::Kernel && code == 0 {
                 // SAFETY: CUPTI sets the symbol for launches only, to null or a C string.
                 unsafe { NAMES.intern_c(data.symbol) }
@@ -156,10 +182,11 @@ impl Hooks {
             direction: call.direction,
             module_bytes: call.module_bytes,
             captured: call.captured && function.kind != CallKind::Other,
-            weight: 1.0,
+            weight: if activity::is_handed_over() { 0.0 } else { 1.0 },
             parent,
             step,
         }));
+        error.and_then(CudaError::fault).into_iter().for_each(faults::report);
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use crate::event::{CallKind, NameId};
 use crate::settings::ApiCalls;
 
 /// CUPTI 13.5 has 877 in the larger domain.
-const MOST_IDS: u32 = 4096;
+pub const MOST_IDS: u32 = 2048;
 
 pub struct Function {
     pub name: NameId,

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use super::profiler::activity;
 use crate::event::Time;
 use crate::settings::Start;
 
@@ -27,14 +28,25 @@ pub struct Requests {
     /// The number of the latest flush that was asked for.
     pub flush: u64,
     pub stop: Option<Stop>,
+    /// Counts a profiler's changes of mind, which are kept with the profiler.
+    nudges: u64,
+    /// The control thread's answer.
+    handed_over: bool,
     has_control_thread: bool,
 }
 
-static REQUESTS: Mutex<Requests> =
-    Mutex::new(Requests { collect: None, flush: 0, stop: None, has_control_thread: false });
+static REQUESTS: Mutex<Requests> = Mutex::new(Requests {
+    collect: None,
+    flush: 0,
+    stop: None,
+    nudges: 0,
+    handed_over: false,
+    has_control_thread: false,
+});
 static CHANGED: Condvar = Condvar::new();
 static START: OnceLock<Start> = OnceLock::new();
 static RANGES_ENDED: AtomicU32 = AtomicU32::new(0);
+static FORCE_FLUSH: AtomicBool = AtomicBool::new(false);
 static IS_ON: AtomicBool = AtomicBool::new(false);
 /// When records were last switched off, or `i64::MAX` while they may be on.
 static RECORDS_OFF: AtomicI64 = AtomicI64::new(0);
@@ -97,6 +109,24 @@ pub fn request_flush() -> u64 {
     })
 }
 
+/// After a device fault only a forced flush returns the last kernels.
+pub fn force_next_flush() {
+    FORCE_FLUSH.store(true, Ordering::Release);
+}
+
+/// Returns once the records are the profiler's, or ours again.
+pub fn await_hand_over(to_profiler: bool) {
+    if activity::is_handed_over() != to_profiler {
+        request(|requests| requests.nudges += 1);
+        let is_pending = |requests: &mut Requests| requests.has_control_thread && requests.handed_over != to_profiler;
+        drop(CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending));
+        // The profiler gets its buffers even if our thread is gone or stuck.
+        if to_profiler {
+            activity::set_handed_over(true);
+        }
+    }
+}
+
 pub fn request_stop(stop: Stop) {
     request(|requests| _ = requests.stop.get_or_insert(stop));
 }
@@ -125,6 +155,10 @@ impl Owner {
     /// Waits for a new request, for the start's delay or for `longest`.
     pub fn wait(&mut self, longest: Duration) -> Requests {
         let until_start = Duration::from_nanos(self.automatic.nanos_since(Time::now()));
+        if until_start.is_zero() {
+            // For good, even if the wall clock is set back.
+            self.automatic = Time(0);
+        }
         let longest = if until_start.is_zero() { longest } else { longest.min(until_start) };
         let waited = CHANGED.wait_timeout_while(requests(), longest, |requests| *requests == self.seen);
         self.seen = *waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -147,6 +181,15 @@ impl Owner {
             RECORDS_OFF.store(Time::now().0, Ordering::Release);
         }
         Ok(())
+    }
+
+    pub fn hand_over(&self, to_profiler: bool) {
+        activity::set_handed_over(to_profiler);
+        request(|requests| requests.handed_over = to_profiler);
+    }
+
+    pub fn must_force_flush(&self) -> bool {
+        FORCE_FLUSH.swap(false, Ordering::AcqRel)
     }
 
     /// Nobody need wait for a switch any more.

@@ -6,13 +6,14 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use super::abi;
-use super::callbacks::{self, Hooks};
+use super::callbacks::{self, Hooks, RESOURCE_CALLBACKS};
 use super::collection::{self, Owner, Stop};
 use super::error::SourceError;
 use super::foreign_context::Finder;
 use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::library::Subscription;
+use super::profiler::{self, activity};
 use crate::event::{Event, SourceState, Time, Watermark};
 use crate::guest::log;
 
@@ -30,12 +31,6 @@ const WORK_RECORDS: [u32; 4] = [
     abi::ACTIVITY_KIND_MEMSET,
 ];
 
-const RESOURCE_CALLBACKS: [u32; 3] = [
-    abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING,
-    abi::CBID_RESOURCE_MODULE_LOADED,
-    abi::CBID_RESOURCE_GRAPHNODE_CREATED,
-];
-
 /// What one flush has established.
 pub struct Tick {
     pub mark: Watermark,
@@ -51,6 +46,8 @@ pub struct Control {
     owner: Owner,
     finder: Finder,
     failed_flushes: u32,
+    /// A profiler in the program has the activity records.
+    has_handed_over: bool,
     pub state: SourceState,
 }
 
@@ -59,7 +56,7 @@ impl Control {
     pub fn idle(state: SourceState) -> Self {
         let owner = Owner::take(Time::now());
         owner.resign();
-        Self { hooks: None, owner, finder: Finder::default(), failed_flushes: 0, state }
+        Self { hooks: None, owner, finder: Finder::default(), failed_flushes: 0, has_handed_over: false, state }
     }
 
     /// Subscribes before anything else, so that another tool's settings are left as they are.
@@ -67,8 +64,14 @@ impl Control {
         let cupti = &hooks.cupti;
         let subscription = cupti.subscribe(callbacks::on_callback)?;
         let (owner, finder) = (Owner::take(Time::now()), Finder::default());
-        let mut control =
-            Self { hooks: Some((hooks, subscription)), owner, finder, failed_flushes: 0, state: SourceState::Paused };
+        let mut control = Self {
+            hooks: Some((hooks, subscription)),
+            owner,
+            finder,
+            failed_flushes: 0,
+            has_handed_over: false,
+            state: SourceState::Paused,
+        };
         control.set_up(hooks, subscription).inspect_err(|_| control.detach())?;
         Ok(control)
     }
@@ -87,30 +90,76 @@ impl Control {
         if refused.len() > enabled.len() {
             return refused.into_iter().collect();
         }
-        // Stays on through a pause, or the amount of memory held would be wrong after it.
-        if let Err(error) = cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, true) {
-            log::debug(format_args!("allocations will not be counted: {error}"));
-        }
-        if self.owner.is_wanted() {
-            self.switch(true)?;
+        self.take_records(hooks)?;
+        if collection::is_on() {
             self.state = SourceState::Tracing;
         }
+        profiler::mediate(&cupti.functions, subscription);
         Ok(())
     }
 
     fn switch(&self, on: bool) -> Result<(), SourceError> {
         let Some((hooks, _)) = self.hooks else { return Ok(()) };
-        self.owner.switch(on, || WORK_RECORDS.iter().try_for_each(|&kind| hooks.cupti.set_records(kind, on)))
+        let kinds = if self.has_handed_over { &[][..] } else { &WORK_RECORDS };
+        self.owner.switch(on, || kinds.iter().try_for_each(|&kind| hooks.cupti.set_records(kind, on)))
+    }
+
+    /// Switches all our records off and gets our buffers back. Kernels that are still running come back untimed.
+    fn give_up_records(&self, hooks: &Hooks) {
+        for kind in WORK_RECORDS.into_iter().chain([abi::ACTIVITY_KIND_MEMORY2]) {
+            // A profiler that has waited too long for us has gone ahead.
+            if !(activity::is_handed_over() && activity::has_enabled(kind)) {
+                _ = hooks.cupti.set_records(kind, false);
+            }
+        }
+        _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);
+        _ = hooks.cupti.promise_zeroed_buffers(false);
+    }
+
+    fn take_records(&self, hooks: &Hooks) -> Result<(), SourceError> {
+        hooks.cupti.promise_zeroed_buffers(true)?;
+        // Stays on through a pause, or the amount of memory held would be wrong after it.
+        if let Err(error) = hooks.cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, true) {
+            log::debug(format_args!("allocations will not be counted: {error}"));
+        }
+        if self.owner.is_wanted() { self.switch(true) } else { Ok(()) }
+    }
+
+    fn follow_profiler(&mut self, hooks: &Hooks) -> Result<(), SourceError> {
+        let is_needed = activity::is_needed();
+        if std::mem::replace(&mut self.has_handed_over, is_needed) == is_needed {
+            return Ok(());
+        }
+        log::debug(if is_needed { "a profiler in the program has the GPU's records" } else { "the profiler is done" });
+        self.announce(collection::is_on());
+        if is_needed {
+            self.give_up_records(hooks);
+        } else {
+            // Before our records are on, so that they go into our buffers. The profiler's thread is woken after.
+            activity::set_handed_over(false);
+            self.take_records(hooks)?;
+        }
+        self.owner.hand_over(is_needed);
+        Ok(())
+    }
+
+    fn announce(&self, is_on: bool) {
+        announce(match (is_on, self.has_handed_over) {
+            (false, _) => SourceState::Paused,
+            (true, true) => SourceState::OtherTool,
+            (true, false) => SourceState::Tracing,
+        });
     }
 
     /// Gives CUPTI up. Never `cuptiFinalize`: on 13.5 it stops a live graph's later launches from running.
     pub fn detach(&mut self) {
         if let Some((hooks, subscription)) = self.hooks.take().filter(|_| health::get() != Health::CuptiFailed) {
-            for kind in WORK_RECORDS.into_iter().chain([abi::ACTIVITY_KIND_MEMORY2]) {
-                _ = hooks.cupti.set_records(kind, false);
+            if !self.has_handed_over {
+                self.give_up_records(hooks);
             }
-            _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);
-            _ = hooks.cupti.unsubscribe(subscription);
+            if profiler::stop_mediating() {
+                _ = hooks.cupti.unsubscribe(subscription);
+            }
         }
         self.owner.resign();
     }
@@ -143,8 +192,11 @@ impl Control {
         let wanted = self.owner.is_wanted();
         if self.hooks.is_some() && health::get() == Health::Well && wanted != collection::is_on() {
             // Before the switch, so that it comes before whatever the waiting thread does next.
-            announce(if wanted { SourceState::Tracing } else { SourceState::Paused });
+            self.announce(wanted);
             self.switch(wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
+        }
+        if let Some((hooks, _)) = self.hooks {
+            self.follow_profiler(hooks).unwrap_or_else(|error| health::fail(Health::Failed, error));
         }
         self.detach_if_failed();
     }
@@ -159,9 +211,12 @@ impl Control {
     fn flush(&mut self, flush: u64, is_last: bool) -> Tick {
         let now = Time::now();
         let mut tick = Tick { mark: Watermark { now, settled: now }, dropped: 0, flush, is_last };
-        if let Some((hooks, _)) = self.hooks.filter(|_| health::get() != Health::CuptiFailed) {
-            // A forced flush returns running kernels untimed, and never again. So only the last one is forced.
-            let flushed = hooks.cupti.flush(if is_last { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 });
+        // A profiler's buffers are its own to flush, unless it has stopped and left some behind.
+        let is_ours = !self.has_handed_over || !(is_last || activity::is_recording());
+        if let Some((hooks, _)) = self.hooks.filter(|_| is_ours && health::get() != Health::CuptiFailed) {
+            // A forced flush returns running kernels untimed, and never again.
+            let is_forced = is_last || (self.owner.must_force_flush() && !self.has_handed_over);
+            let flushed = hooks.cupti.flush(if is_forced { abi::ACTIVITY_FLAG_FLUSH_FORCED } else { 0 });
             self.failed_flushes = if flushed.is_ok() { 0 } else { self.failed_flushes + 1 };
             match flushed {
                 Err(error) if self.failed_flushes >= MOST_FAILED_FLUSHES => health::fail(Health::Failed, error),

@@ -46,7 +46,10 @@ pub extern "C" fn end_turn() {
 
 /// # Safety
 /// `visit` must expect a pointer to a `T`.
-unsafe fn walk<T>(visit: unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int, state: &mut T) {
+pub unsafe fn walk<T>(
+    visit: unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int,
+    state: &mut T,
+) {
     take_turn();
     // SAFETY: `visit` gets `state` back, for the length of the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(state).cast()) };

@@ -17,6 +17,8 @@ use crate::ledger::DropReason;
 
 /// A quarter of a second of the fastest launching, in 7 MiB. The worker empties it every few milliseconds.
 const CAPACITY: usize = 1 << 16;
+/// Kept for ends and changes of state, whose loss would go on doing harm.
+const RESERVED: usize = 4096;
 const TEXT_CHUNK: usize = 96;
 /// Longer names of ranges and steps are cut.
 pub const LONGEST_LABEL: usize = 256;
@@ -102,7 +104,10 @@ impl Inbox {
     fn introduce_thread(&self) {
         THREAD.set(ThreadId(os::thread_id()));
         let name = os::thread_name();
-        let name = NAMES.intern(name.split(|&byte| byte == 0).next().unwrap_or_default());
+        let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
+        // A program that names each of its many threads must leave room for its kernels' names.
+        let is_worth_it = NAMES.count() < NameId::LIMIT / 4 || name.starts_with(ThreadId::AUTOGRAD_NAME.as_bytes());
+        let name = if is_worth_it { NAMES.intern(name) } else { NameId::UNKNOWN };
         self.post(Event::Thread { id: THREAD.get(), name });
     }
 
@@ -113,7 +118,10 @@ impl Inbox {
 
     #[inline]
     pub fn post_part(&self, note: Note) {
-        if let Err(note) = self.queue.push(note) {
+        let is_bulk = !matches!(&note, Note::Whole(event) if !matches!(event, Event::Call(_) | Event::Muted { .. }));
+        if is_bulk && self.queue.len() >= CAPACITY - RESERVED {
+            self.overflow(note);
+        } else if let Err(note) = self.queue.push(note) {
             self.overflow(note);
         }
     }

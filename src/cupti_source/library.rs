@@ -34,7 +34,7 @@ fn describe(error: libloading::Error) -> String {
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
-        struct Functions { $($name: unsafe extern "C" fn($($argument),*) -> u32,)* }
+        pub struct Functions { $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)* }
 
         impl Functions {
             fn load(library: &Library) -> Result<Self, String> {
@@ -51,13 +51,20 @@ functions! {
     cuptiGetCallbackName(u32, u32, *mut *const c_char);
     cuptiGetContextId(Context, *mut u32);
     cuptiGetDeviceId(Context, *mut u32);
-    cuptiSubscribe(*mut Subscriber, Callback, *mut c_void);
+    cuptiGetLastError();
+    cuptiFinalize();
+    cuptiSubscribe(*mut Subscriber, Option<Callback>, *mut c_void);
     cuptiUnsubscribe(Subscriber);
     cuptiEnableCallback(u32, Subscriber, u32, u32);
+    cuptiEnableDomain(u32, Subscriber, u32);
+    cuptiEnableAllDomains(u32, Subscriber);
+    cuptiGetCallbackState(*mut u32, Subscriber, u32, u32);
+    cuptiActivityEnableContext(Context, u32);
+    cuptiActivityDisableContext(Context, u32);
     cuptiActivityEnable(u32);
     cuptiActivityDisable(u32);
     cuptiActivitySetAttribute(u32, *mut usize, *mut c_void);
-    cuptiActivityRegisterCallbacks(BufferRequested, BufferCompleted);
+    cuptiActivityRegisterCallbacks(Option<BufferRequested>, Option<BufferCompleted>);
     cuptiActivityFlushAll(u32);
     cuptiActivityGetNextRecord(*const u8, usize, *mut *const u8);
     cuptiActivityGetNumDroppedRecords(Context, u32, *mut usize);
@@ -72,21 +79,22 @@ macro_rules! call {
 
 /// `CUpti_SubscriberParams`, from 13.0.
 #[repr(C)]
-struct SubscriberNames {
+pub struct SubscriberNames {
     size: usize,
     ours: *const c_char,
     holder: *mut u8,
     holder_size: usize,
 }
 
-type SubscribeByName = unsafe extern "C" fn(*mut Subscriber, Callback, *mut c_void, *mut SubscriberNames) -> u32;
+type SubscribeByName =
+    unsafe extern "C" fn(*mut Subscriber, Option<Callback>, *mut c_void, *mut SubscriberNames) -> u32;
 
 #[derive(Clone, Copy)]
-pub struct Subscription(usize);
+pub struct Subscription(pub usize);
 
 pub struct Cupti {
-    functions: Functions,
-    subscribe_by_name: Option<SubscribeByName>,
+    pub functions: Functions,
+    pub subscribe_by_name: Option<SubscribeByName>,
     pub version: u32,
 }
 
@@ -147,8 +155,8 @@ impl Cupti {
         // SAFETY: every pointer is to a local of the stated size, and the callback is static.
         let code = unsafe {
             match self.subscribe_by_name {
-                Some(subscribe) => subscribe(&mut handle, callback, ptr::null_mut(), &mut names),
-                None => (self.functions.cuptiSubscribe)(&mut handle, callback, ptr::null_mut()),
+                Some(subscribe) => subscribe(&mut handle, Some(callback), ptr::null_mut(), &mut names),
+                None => (self.functions.cuptiSubscribe)(&mut handle, Some(callback), ptr::null_mut()),
             }
         };
         match CuptiError::check(code) {
@@ -176,15 +184,17 @@ impl Cupti {
         unsafe { if on { call!(self.cuptiActivityEnable(kind)) } else { call!(self.cuptiActivityDisable(kind)) } }
     }
 
-    /// Lent buffers must be all zero, which spares CUPTI clearing them on the program's thread.
+    /// The promise spares CUPTI clearing each buffer on the program's thread.
+    pub fn promise_zeroed_buffers(&self, promise: bool) -> Result<(), SourceError> {
+        let (mut value, mut size) = (u8::from(promise), 1);
+        let zeroed = abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER;
+        // SAFETY: the attribute is one byte.
+        unsafe { call!(self.cuptiActivitySetAttribute(zeroed, &mut size, (&raw mut value).cast())) }
+    }
+
     pub fn register_buffers(&self, requested: BufferRequested, completed: BufferCompleted) -> Result<(), SourceError> {
-        let (mut yes, mut size) = (1_u8, 1);
-        // SAFETY: the attribute is one byte, and the callbacks are static.
-        unsafe {
-            let zeroed = abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER;
-            call!(self.cuptiActivitySetAttribute(zeroed, &mut size, (&raw mut yes).cast()))?;
-            call!(self.cuptiActivityRegisterCallbacks(requested, completed))
-        }
+        // SAFETY: the callbacks are static.
+        unsafe { call!(self.cuptiActivityRegisterCallbacks(Some(requested), Some(completed))) }
     }
 
     pub fn flush(&self, flags: u32) -> Result<(), SourceError> {

@@ -16,6 +16,7 @@ mod control;
 pub mod decode;
 mod driver;
 pub mod error;
+pub mod faults;
 mod foreign_context;
 pub mod health;
 mod inbox;
@@ -23,6 +24,8 @@ pub mod library;
 mod locate;
 pub mod names;
 pub mod nvtx;
+pub mod other_tools;
+mod profiler;
 pub mod thread_context;
 
 use std::sync::Once;
@@ -68,6 +71,9 @@ pub struct Attachment {
 impl Attachment {
     pub fn new(settings: &SourceSettings, environment: &Environment) -> Result<Self, SourceError> {
         collection::configure(&settings.start);
+        if let Some(tool) = other_tools::profiler_in(environment) {
+            return Err(SourceError::OtherTool(tool.to_owned()));
+        }
         let driver = Driver::load()?;
         let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.

@@ -96,6 +96,20 @@ impl Correlator {
         self.aside.entry(correlation).or_insert_with(|| Waiting::orphan(self.now)).muted = true;
     }
 
+    /// If a launch from before `time` is still unfinished: its time, and all the unfinished ones, earliest first.
+    pub fn unfinished_since(&self, time: Time, mark: Watermark) -> Option<(Time, Vec<&Launch>)> {
+        let is_unfinished = |waiting: &&Waiting| !waiting.is_complete(mark) && mark.settled <= waiting.since;
+        let since =
+            self.queue.front().into_iter().chain(self.aside.values()).filter(is_unfinished).map(|it| it.since).min();
+        let since = since.filter(|&since| since <= time)?;
+        let mut all: Vec<_> = self.queue.iter().chain(self.aside.values()).filter(is_unfinished).collect();
+        all.sort_by_key(|waiting| (waiting.since, waiting.correlation().map(|id| id.0)));
+        Some((
+            since,
+            all.iter().filter_map(|it| if let Item::Launch(launch) = &it.item { Some(launch) } else { None }).collect(),
+        ))
+    }
+
     pub fn is_full(&self) -> bool {
         self.queue.len() >= MOST_ITEMS || self.ops >= MOST_OPS || self.aside.len() >= MOST_SET_ASIDE
     }
@@ -131,8 +145,8 @@ impl Correlator {
             }
             let last_delivered = || self.first + self.queue.iter().rposition(long_delivered).unwrap_or(0) as u64;
             let is_overtaken = self.first < *overtaken.get_or_insert_with(last_delivered);
-            if is_overtaken && front.has_ops() {
-                // Buffers fill in order, so it has all its records.
+            if is_overtaken && front.has_ops() && !front.is_replay() {
+                // Only a graph's records can lie in several buffers.
                 self.release_front(&mut release);
             } else if is_overtaken || front.since + WAIT_AT_ALL <= mark.now {
                 self.set_front_aside(&mut release);
@@ -141,6 +155,13 @@ impl Correlator {
             }
         }
         mark.now
+    }
+
+    /// Releases all that is complete, and lets nothing wait for what is not.
+    pub fn flush(&mut self, mark: Watermark, mut release: impl Release) {
+        while let Some(front) = self.queue.front() {
+            if front.is_complete(mark) { self.release_front(&mut release) } else { self.set_front_aside(&mut release) }
+        }
     }
 
     /// In place, because an item is large and most are not kept.
@@ -197,6 +218,10 @@ impl Waiting {
 
     fn ops(&self) -> &[Op] {
         if let Item::Launch(launch) = &self.item { &launch.ops } else { &[] }
+    }
+
+    fn is_replay(&self) -> bool {
+        matches!(&self.item, Item::Launch(launch) if launch.is_replay())
     }
 
     fn has_ops(&self) -> bool {

@@ -8,7 +8,7 @@ use super::kernel_name::KernelName;
 use crate::event::{Device, DeviceId, NameId, ThreadId};
 use crate::semconv::UNKNOWN_NAME;
 
-/// Forgetting the threads' names costs only an attribute.
+/// Past this, names are forgotten, which for all but the autograd threads costs only an attribute.
 const MOST_THREADS: usize = 16_384;
 
 /// A short kernel name. Instances of one template share it.
@@ -42,7 +42,8 @@ impl Directory {
 
     pub fn define_thread(&mut self, id: ThreadId, name: NameId) {
         if self.threads.len() >= MOST_THREADS {
-            self.threads.clear();
+            let autograd = self.threads.iter().filter(|(thread, _)| self.is_autograd(**thread)).take(MOST_THREADS / 2);
+            self.threads = autograd.map(|(thread, name)| (*thread, *name)).collect();
         }
         self.threads.insert(id, name);
     }
@@ -65,6 +66,10 @@ impl Directory {
 
     pub fn thread_name(&self, id: ThreadId) -> Option<&str> {
         self.known_text(*self.threads.get(&id)?)
+    }
+
+    pub fn is_autograd(&self, id: ThreadId) -> bool {
+        self.thread_name(id).is_some_and(|name| name.starts_with(ThreadId::AUTOGRAD_NAME))
     }
 
     #[inline]

@@ -116,7 +116,8 @@ pub struct RangeProgress {
     pub piece: Option<(u64, usize)>,
     pub parts: u32,
     pub shown_until: Time,
-    pub ended: bool,
+    /// Work that CUPTI held back can still come after this, and gets one more part.
+    pub ended: Option<Time>,
 }
 
 pub struct Step {

@@ -29,6 +29,7 @@ use self::scopes::Scopes;
 use self::traces::Traces;
 use crate::event::{Event, Process, SourceState, Time, Watermark};
 use crate::exporter::SpanBatch;
+use crate::guest::log;
 use crate::ledger::Ledger;
 use crate::resource;
 use crate::settings::Settings;
@@ -51,8 +52,12 @@ pub struct Pipeline {
     outputs: Outputs,
     traces: Traces,
     metric_interval: Duration,
+    stall_after: Duration,
+    /// When a stall was last reported, and when its earliest launch was made.
+    stall: (Time, Time),
     start: Time,
     now: Time,
+    settled: Time,
     paused: Option<Time>,
     /// Not yet in the ledger.
     seen: u64,
@@ -84,8 +89,11 @@ impl Pipeline {
                 sink,
             },
             metric_interval: settings.pipeline.metric_interval,
+            stall_after: settings.pipeline.stall_after,
+            stall: Default::default(),
             start: process.start,
             now: process.start,
+            settled: process.start,
             paused: None,
             seen: 0,
             items: Vec::new(),
@@ -140,6 +148,9 @@ impl Pipeline {
             Event::StepEnd { time, step } => self.scopes.end_step(step, time, &mut self.items),
             Event::RequestEnd { request } => self.items.push(Item::RequestEnd(request)),
             Event::Flush => {
+                let mark = Watermark { now: self.now, settled: self.settled };
+                self.correlator.flush(mark, releaser(&mut self.traces, &mut self.outputs));
+                self.traces.advance(self.now, &mut self.outputs);
                 self.traces.close_groups(&mut self.outputs);
                 self.collect_metrics();
             }
@@ -149,7 +160,7 @@ impl Pipeline {
 
     fn set_state(&mut self, state: SourceState, time: Time) {
         self.outputs.metrics.set_state(state, time);
-        if state != SourceState::Tracing {
+        if state == SourceState::Paused {
             // A pause from the very start also covers the ranges from before CUDA started.
             self.paused.get_or_insert(if time <= self.start { Time(0) } else { time });
         } else if let Some(paused) = self.paused.take() {
@@ -179,13 +190,39 @@ impl Pipeline {
     }
 
     fn advance(&mut self, mark: Watermark) {
-        self.now = mark.now;
+        if mark.now + Duration::from_secs(1) < self.now {
+            // The wall clock was set back, and nothing would fall due until it had caught up.
+            self.traces.close_groups(&mut self.outputs);
+            self.outputs.metrics.collected = mark.now;
+        }
+        (self.now, self.settled) = (mark.now, mark.settled);
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));
         self.traces.set_time(mark.now);
         let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
+        self.look_for_stall(mark);
         self.traces.advance(released, &mut self.outputs);
         if self.outputs.metrics.collected + self.metric_interval <= mark.now {
             self.collect_metrics();
+        }
+    }
+
+    /// Each stall is reported once, and a GPU that is merely far behind once in each `stall_after`.
+    fn look_for_stall(&mut self, mark: Watermark) {
+        let (long_ago, (reported, earliest)) = (mark.now - self.stall_after, self.stall);
+        if reported > long_ago {
+            return;
+        }
+        let Some((since, unfinished)) = self.correlator.unfinished_since(long_ago, mark) else { return };
+        self.stall = (mark.now, since);
+        if since != earliest {
+            let names = self.traces.report_stall(&unfinished, since, &mut self.outputs);
+            self.outputs.metrics.note(Anomaly::Stall, 1);
+            if earliest == Time(0) {
+                let ago = humantime::format_duration(self.stall_after);
+                log::warn(format_args!(
+                    "GPU work from over {ago} ago has not finished (see stall_after). It is among: {names}"
+                ));
+            }
         }
     }
 

@@ -17,7 +17,6 @@ pub const DEEPEST_RANGE: u32 = 64;
 /// Past these, the oldest is ended as unclosed.
 const MOST_RANGES_ON_A_THREAD: usize = 1024;
 const MOST_OPEN: usize = 1 << 16;
-const AUTOGRAD_THREAD: &str = "pt_autograd";
 
 pub struct Scopes {
     inherited: Option<(Parent, Time)>,
@@ -57,16 +56,14 @@ impl Scopes {
 
     #[inline]
     fn of(&self, thread: ThreadId, parent: Option<Parent>, step: StepId, time: Time, directory: &Directory) -> Scope {
-        let on_behalf = !self.backward.is_empty()
-            && parent.is_none()
-            && directory.thread_name(thread).is_some_and(|name| name.starts_with(AUTOGRAD_THREAD));
-        if on_behalf { self.of_backward(thread, time) } else { self.resolve(thread, parent, step, time) }
+        let on_behalf = !self.backward.is_empty() && parent.is_none() && directory.is_autograd(thread);
+        if on_behalf { self.of_backward(thread, time, directory) } else { self.resolve(thread, parent, step, time) }
     }
 
     /// The scope of the one thread that is in `backward()`. With several, a launch could be for any of them.
-    fn of_backward(&self, thread: ThreadId, time: Time) -> Scope {
-        // Checkpointing calls `backward()` again from the autograd thread itself.
-        let callers = self.backward.iter().filter(|(caller, _)| **caller != thread);
+    fn of_backward(&self, thread: ThreadId, time: Time, directory: &Directory) -> Scope {
+        // Checkpointing calls `backward()` again from the autograd threads themselves.
+        let callers = self.backward.iter().filter(|(caller, _)| !directory.is_autograd(**caller));
         let mut scopes = callers.filter_map(|(caller, calls)| {
             calls.last().map(|&(parent, step)| self.resolve(*caller, parent, step, time))
         });
@@ -90,9 +87,15 @@ impl Scopes {
         let parent = match &step {
             // A span that the program opened inside the step is nearer.
             Some(step) if parent.is_none() || parent == step.outer => Some(step.span),
-            _ => parent.or(self.inherited.filter(|&(_, until)| time < until).map(|(parent, _)| parent)),
+            _ => parent.or_else(|| self.inherited_parent(thread, time)),
         };
         Scope { parent, range: self.innermost(thread, parent), step, inferred: false }
+    }
+
+    /// A range that was opened under it keeps it for as long as it is open.
+    fn inherited_parent(&self, thread: ThreadId, time: Time) -> Option<Parent> {
+        let (parent, until) = self.inherited?;
+        (time < until || self.innermost(thread, Some(parent)).is_some()).then_some(parent)
     }
 
     #[inline]
@@ -114,7 +117,12 @@ impl Scopes {
         } else if let Some(open) = self.ranges.get(&thread).filter(|open| open.len() >= MOST_RANGES_ON_A_THREAD) {
             self.close(thread, open[0].key, time, true, ended);
         }
-        let outer = self.of(thread, parent, step, time, directory);
+        let mut outer = self.of(thread, parent, step, time, directory);
+        // Start/end ranges overlap freely, one for each request perhaps, so one is never inside another.
+        let is_free = |key| matches!(key, RangeKey::Free(_));
+        while let Some(free) = outer.range.take_if(|outer| is_free(key) && is_free(outer.key)) {
+            outer.range = free.outer.range.clone();
+        }
         self.roots += 1;
         let (depth, root) = outer.range.as_ref().map_or((1, self.roots), |outer| (outer.depth + 1, outer.root));
         let range = Range { key, name, domain, thread, start: time, outer, depth, root, progress: Cell::default() };
@@ -161,7 +169,10 @@ impl Scopes {
     }
 
     /// Ranges that opened during a pause are shown from its end.
-    pub fn resume(&self, paused: Time, time: Time) {
+    pub fn resume(&mut self, paused: Time, time: Time) {
+        if let Some((_, until)) = self.inherited.as_mut().filter(|_| paused == Time(0)) {
+            *until = time + TRACEPARENT_WINDOW;
+        }
         for range in self.ranges.values().flatten().filter(|range| range.start >= paused) {
             range.progress.update(|progress| RangeProgress { shown_until: time, ..progress });
         }

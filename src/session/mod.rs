@@ -14,6 +14,7 @@ use self::worker::Worker;
 use crate::cupti_source::Attachment;
 use crate::cupti_source::collection::{self, Stop};
 use crate::cupti_source::error::SourceError;
+use crate::cupti_source::faults;
 use crate::cupti_source::health::{self, Health};
 use crate::event::{Parent, Process, Time};
 use crate::exporter::Exporter;
@@ -94,6 +95,7 @@ impl Session {
         })?;
         SESSION.set(session).map_err(|_| SourceError::AlreadyStarted)?;
         os::at_exit(at_exit);
+        faults::flush_with(|timeout| _ = Self::current().map(|session| session.flush(timeout)));
         Ok(())
     }
 

@@ -62,6 +62,8 @@ pub struct PipelineSettings {
     pub metric_interval: Duration,
     pub temporality: Temporality,
     pub sampler: Sampler,
+    /// Work that is unfinished this long after its launch is reported.
+    pub stall_after: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -63,6 +63,7 @@ fn assemble(resolver: &mut Resolver) -> Settings {
             max_kernel_series: resolver.get(&table::MAX_KERNEL_SERIES),
             metric_interval: resolver.get(&table::METRIC_INTERVAL),
             temporality: resolver.get(&table::TEMPORALITY),
+            stall_after: resolver.get(&table::STALL_AFTER),
             sampler: resolver.get(&table::SAMPLER).with_ratio(resolver.get(&table::SAMPLER_ARG)),
         },
         export: ExportSettings {

@@ -140,6 +140,11 @@ settings! {
         key: "start", kind: &StartCondition, default: Start::Now,
         standard: Standard::None,
     }
+    /// GPU work that is unfinished this long after its launch is reported.
+    STALL_AFTER: Duration = {
+        key: "stall_after", kind: &Time { least: Duration::from_secs(1) }, default: Duration::from_secs(60),
+        standard: Standard::None,
+    }
     /// Kernel names with metric series of their own, on each GPU.
     MAX_KERNEL_SERIES: u32 = {
         key: "max_kernel_series", kind: &Count { least: 1 }, default: 200,

@@ -65,6 +65,7 @@ pub enum Anomaly {
     Untimed,
     MissingRecord,
     MissingCall,
+    Stall,
     UnclosedRange,
     ExtraPop,
 }
@@ -75,6 +76,7 @@ impl Anomaly {
             Self::Untimed => "untimed",
             Self::MissingRecord => "missing_record",
             Self::MissingCall => "missing_call",
+            Self::Stall => "stall",
             Self::UnclosedRange => "unclosed_range",
             Self::ExtraPop => "extra_pop",
         }

@@ -138,6 +138,7 @@ fn problems(summaries: &[Summary]) -> Vec<String> {
             Anomaly::Untimed => "Operations with no times (still running at exit, or after a fault)",
             Anomaly::MissingRecord => "Launches of which CUPTI gave no record (is another profiler running?)",
             Anomaly::MissingCall => "Operations whose call was not seen",
+            Anomaly::Stall => "Times that GPU work was found unfinished long after its launch",
             Anomaly::UnclosedRange => "NVTX ranges that were never closed",
             Anomaly::ExtraPop => "NVTX pops or ends with no open range",
         };

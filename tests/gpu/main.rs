@@ -5,6 +5,7 @@
 
 mod contexts;
 mod harness;
+mod hosts;
 mod sources;
 #[allow(dead_code)]
 #[path = "../suite/support/mod.rs"]

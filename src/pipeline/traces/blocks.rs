@@ -1,11 +1,10 @@
 //! The names and attributes of call, kernel, copy and graph spans, encoded once for all spans that are alike.
 
 use foldhash::HashMap;
-use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
-use opentelemetry_proto::tonic::trace::v1::{Span, Status};
+use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 
-use super::writer::span;
+use super::writer::{failed, span};
 use crate::event::{Call, CallKind, CudaError, Direction, NameId, Op, Site, ThreadId, Timing, Work};
 use crate::pipeline::directory::Directory;
 use crate::pipeline::error_names::error_name;
@@ -124,14 +123,11 @@ fn call_span(look: CallLook, directory: &Directory) -> Span {
         CallKind::Allocate => attributes.nonzero(semconv::ALLOCATION_SIZE, bytes),
         _ => attributes,
     };
-    let error = error.map(error_name);
     let attributes = attributes
         .nonzero(semconv::MODULE_SIZE, module_bytes)
         .flag(semconv::GRAPH_CAPTURED, captured)
-        .flag(semconv::PARENT_INFERRED, look.inferred)
-        .known(semconv::ERROR_TYPE, error.as_deref());
-    let status = error.map(|message| Status { message, code: StatusCode::Error.into() });
-    Span { status, ..span(directory.text(look.function), attributes) }
+        .flag(semconv::PARENT_INFERRED, look.inferred);
+    error.map(error_name).into_iter().fold(span(directory.text(look.function), attributes), failed)
 }
 
 #[cold]

@@ -20,13 +20,15 @@ pub struct Budget {
     /// `None` under `full`.
     rate: Option<f64>,
     tokens: f64,
+    /// Groups that close next, whose own spans come before anyone's detail.
+    pub waiting_groups: usize,
     filled: Time,
 }
 
 impl Budget {
     pub fn new(spans_a_second: Option<u32>, now: Time) -> Self {
         let rate = spans_a_second.map(f64::from);
-        Self { rate, tokens: rate.map_or(0.0, capacity), filled: now }
+        Self { rate, tokens: rate.map_or(0.0, capacity), waiting_groups: 0, filled: now }
     }
 
     pub fn refill(&mut self, now: Time) {
@@ -41,13 +43,13 @@ impl Budget {
         self.take_one_above(0.0)
     }
 
-    /// A server may run thousands of steps a second, which must leave some for the `gpu work` spans inside them.
-    pub fn take_one_for_step(&mut self) -> bool {
+    /// Steps and outermost ranges can come in thousands a second, and must leave some for what is inside them.
+    pub fn take_one_of_many(&mut self) -> bool {
         self.take_one_above(RESERVE_SECONDS / 2.0)
     }
 
-    /// A request's one span is the last to go, so it may borrow from the next moment.
-    pub fn take_one_for_request(&mut self) -> bool {
+    /// A request's one span and a failure are the last to go, so they may borrow from the next moment.
+    pub fn take_one_on_credit(&mut self) -> bool {
         self.take_one_above(-RESERVE_SECONDS)
     }
 
@@ -61,7 +63,7 @@ impl Budget {
     /// part is granted only when it is a large one.
     pub fn detail_allowed(&self, wanted: u32) -> u32 {
         let Some(rate) = self.rate else { return wanted };
-        let spare = self.tokens - rate * RESERVE_SECONDS;
+        let spare = self.tokens - (rate * RESERVE_SECONDS).max(self.waiting_groups as f64);
         if spare >= f64::from(wanted) || spare >= rate / 2.0 { wanted.min(spare as u32) } else { 0 }
     }
 

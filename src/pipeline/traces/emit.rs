@@ -7,10 +7,11 @@ use prost::Message;
 use super::blocks::{Blocks, on_thread, operation};
 use super::budget::Budget;
 use super::group::{Group, Kept, Piece};
-use super::writer::{FLAGS, Head, Writer, span};
+use super::writer::{FLAGS, Head, Writer, failed, span};
 use crate::event::{Parent, Time, Timing, Work};
 use crate::ledger::DropReason;
 use crate::pipeline::Outputs;
+use crate::pipeline::error_names::error_name;
 use crate::pipeline::item::{Launch, RangeProgress, extent};
 use crate::pipeline::metrics::Example;
 use crate::pipeline::otlp::Attributes;
@@ -50,12 +51,19 @@ impl Emitter {
     pub fn emit(&mut self, mut group: Group, outputs: &mut Outputs) {
         let times = settle_pieces(&mut group);
         let usage = group.placement.usage.clone();
-        if !group.placement.span.is_sampled() || !self.budget.take_one() {
+        let take = match group.failure {
+            Some(_) => Budget::take_one_on_credit,
+            None if group.placement.parent.is_none() && !group.pieces.is_empty() => Budget::take_one_of_many,
+            None => Budget::take_one,
+        };
+        if !group.placement.span.is_sampled() || !take(&mut self.budget) {
             usage.update(|spans| spans.saturating_sub(1 + group.detail_spans));
             return outputs.ledger.aggregated(group.records);
         }
         let promised = group.detail_spans;
-        let (mut spans, mut records) = select(&mut group, self.budget.detail_allowed(promised));
+        // A failed group shows at least its failed call.
+        let allowed = self.budget.detail_allowed(promised).max(group.failure.is_some().into());
+        let (mut spans, mut records) = select(&mut group, allowed);
         outputs.ledger.aggregated(group.records - records);
         let needed = self.writer.unsent_bytes() + self.reserved_bytes + group.detail_bytes.min(self.reserved_bytes * 2);
         if outputs.sink.free_span_bytes() < needed {
@@ -65,11 +73,15 @@ impl Emitter {
         self.budget.spend(spans);
         usage.update(|used| used.saturating_sub(promised - spans));
 
-        let attributes = group.totals.describe(operation("work"), &outputs.directory);
+        let (error, last_kernels) = group.failure.take().map(|it| (error_name(it.error), it.last_kernels)).unzip();
+        let attributes = group
+            .totals
+            .describe(operation("work"), &outputs.directory)
+            .known(semconv::LAST_KERNELS, last_kernels.flatten());
         let links = group.placement.links.iter().map(|&(kind, to)| link(kind, to)).collect();
         let work =
             Span { links, ..span(semconv::WORK_SPAN, attributes.nonzero(semconv::OMITTED, group.records - records)) };
-        let own = group.placement.span;
+        let (own, work) = (group.placement.span, error.into_iter().fold(work, failed));
         self.write_one(own, group.placement.parent, (group.totals.start, group.totals.end), &work, outputs);
 
         let piece_ids: Vec<[u8; 8]> = group.pieces.iter().map(|_| outputs.ids.span()).collect();
@@ -140,6 +152,8 @@ fn settle_pieces(group: &mut Group) -> Vec<((Time, Time), u32)> {
     let settle = |piece: &Piece| {
         let progress = piece.range.progress.get();
         let (start, end) = (piece.range.start.max(progress.shown_until), piece.end.map_or(piece.active, |end| end.0));
+        let (start, end) =
+            progress.ended.filter(|_| piece.end.is_none()).map_or((start, end), |end| (piece.range.start, end));
         let (end, parts) = (end.max(start), progress.parts + 1);
         piece.range.progress.set(RangeProgress { piece: None, parts, shown_until: end, ..progress });
         group.totals.cover(start, end);
@@ -159,9 +173,9 @@ fn select(group: &mut Group, allowed: u32) -> (u32, u64) {
         let launch_spans = group.detail_spans - group.pieces.len() as u32;
         group.pieces.truncate(allowed.saturating_sub(launch_spans).max(allowed / 2) as usize);
         let pieces = group.pieces.len();
-        group.launches.retain(|(_, piece)| piece.is_none_or(|piece| piece < pieces));
         // Failures come first, then launches from the start, with no holes.
         let succeeded = |(launch, _): &(Launch, _)| launch.call.as_ref().is_none_or(|call| call.error.is_none());
+        group.launches.retain_mut(|kept| kept.1.take_if(|piece| *piece >= pieces).is_none() || !succeeded(kept));
         if !group.launches.iter().all(succeeded) {
             group.launches.sort_by_key(succeeded);
         }

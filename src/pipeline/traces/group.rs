@@ -2,22 +2,15 @@
 
 use std::rc::Rc;
 
-use super::budget::Usage;
+use super::faults::Failure;
+use super::placement::Placement;
 use super::totals::{KernelSum, Totals};
-use crate::event::{Parent, Time, Work};
+use crate::event::{Time, Work};
 use crate::pipeline::directory::Directory;
 use crate::pipeline::item::{Launch, Range, RangeProgress};
 
 /// More than any span takes, apart from its names.
 const SPAN_BYTES: usize = 512;
-
-pub struct Placement {
-    /// The `gpu work` span itself. Its flags say whether it is sampled.
-    pub span: Parent,
-    pub parent: Option<Parent>,
-    pub links: Vec<(&'static str, Parent)>,
-    pub usage: Usage,
-}
 
 /// The part of a range that falls within one group.
 pub struct Piece {
@@ -40,6 +33,8 @@ pub struct Group {
     /// The end of its latest call or range.
     pub active: Time,
     pub totals: Totals,
+    /// The first.
+    pub failure: Option<Failure>,
     /// Each after the one around it.
     pub pieces: Vec<Piece>,
     pub launches: Kept,
@@ -62,6 +57,7 @@ impl Group {
             opened: time,
             active: time,
             totals: Totals::new(time),
+            failure: None,
             pieces: Vec::new(),
             launches,
             detail_spans: 0,
@@ -76,13 +72,13 @@ impl Group {
     }
 
     pub fn has_open_range(&self) -> bool {
-        self.pieces.iter().any(|piece| piece.end.is_none())
+        self.pieces.iter().any(|piece| piece.range.progress.get().ended.is_none())
     }
 
     /// How many of this range and those around it have no piece here yet.
     #[inline]
     pub fn missing_pieces(&self, range: Option<&Rc<Range>>) -> u32 {
-        unended(range).take_while(|range| self.piece_of(range).is_none()).count() as u32
+        enclosing(range).take_while(|range| self.piece_of(range).is_none()).count() as u32
     }
 
     /// Counts the launch, and keeps it as detail if its trace stays within `cap`.
@@ -101,6 +97,20 @@ impl Group {
         }
         if !self.is_summarising {
             self.keep(launch, piece, self.room(cap), directory);
+        }
+    }
+
+    /// Makes sure that the call that is added next, which reports the failure, finds room.
+    pub fn fail(&mut self, failure: Failure) {
+        if self.failure.is_none() && self.placement.span.is_sampled() {
+            self.failure = Some(failure);
+            if self.is_summarising
+                && let Some((last, _)) = self.launches.pop()
+            {
+                self.detail_spans -= last.spans();
+                self.placement.usage.update(|used| used.saturating_sub(last.spans()));
+            }
+            self.is_summarising = false;
         }
     }
 
@@ -130,7 +140,7 @@ impl Group {
             self.pieces[piece].end = Some((time, unclosed));
             self.pieces[piece].active = time;
         }
-        range.progress.update(|progress| RangeProgress { ended: true, ..progress });
+        range.progress.update(|progress| RangeProgress { ended: Some(time), ..progress });
     }
 
     #[inline]
@@ -139,12 +149,12 @@ impl Group {
     }
 
     fn nearest_piece(&self, range: Option<&Rc<Range>>) -> Option<usize> {
-        unended(range).find_map(|range| self.piece_of(range))
+        enclosing(range).find_map(|range| self.piece_of(range))
     }
 
     #[inline]
     fn make_pieces(&mut self, range: Option<&Rc<Range>>) -> Option<usize> {
-        let range = unended(range).next()?;
+        let range = enclosing(range).next()?;
         self.piece_of(range).or_else(|| {
             let outer = self.make_pieces(range.outer.range.as_ref());
             let (index, kernels) = (self.pieces.len(), KernelSum::default());
@@ -163,8 +173,8 @@ impl Group {
     }
 }
 
-/// The range and those around it, innermost first. A range that ends on another thread can end before one inside it.
+/// The range and those around it, innermost first.
 #[inline]
-fn unended(range: Option<&Rc<Range>>) -> impl Iterator<Item = &Rc<Range>> {
-    std::iter::successors(range, |range| range.outer.range.as_ref()).filter(|range| !range.progress.get().ended)
+fn enclosing(range: Option<&Rc<Range>>) -> impl Iterator<Item = &Rc<Range>> {
+    std::iter::successors(range, |range| range.outer.range.as_ref())
 }

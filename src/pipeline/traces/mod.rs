@@ -3,7 +3,9 @@
 mod blocks;
 mod budget;
 mod emit;
+mod faults;
 mod group;
+mod placement;
 mod steps;
 mod totals;
 mod writer;
@@ -15,13 +17,14 @@ use foldhash::HashMap;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 
 use self::blocks::Blocks;
-use self::budget::{Budget, Usage, Usages, is_sampled};
+use self::budget::{Budget, Usages, is_sampled};
 use self::emit::Emitter;
-use self::group::{Group, Placement};
+use self::faults::LastKernels;
+use self::group::Group;
+use self::placement::{Key, RangeTraces, place, root};
 use self::steps::Steps;
 use self::writer::Writer;
 use super::Outputs;
-use super::ids::Ids;
 use super::item::{Launch, Range, Scope, Step};
 use crate::event::{Parent, Time};
 use crate::settings::{Mode, PipelineSettings, Sampler};
@@ -32,25 +35,6 @@ const QUIET: Duration = Duration::from_millis(200);
 const LONGEST: Duration = Duration::from_secs(1);
 const MOST_GROUPS: usize = 8192;
 
-/// What a group's work has in common.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
-    Parent(Parent),
-    OutermostRange(u64),
-    Nothing,
-}
-
-impl Key {
-    #[inline]
-    fn of(scope: &Scope, range: Option<&Rc<Range>>) -> Self {
-        match (scope.parent, range) {
-            (Some(parent), _) => Self::Parent(parent),
-            (None, Some(range)) => Self::OutermostRange(range.root),
-            (None, None) => Self::Nothing,
-        }
-    }
-}
-
 pub struct Traces {
     mode: Mode,
     cap: u32,
@@ -58,7 +42,9 @@ pub struct Traces {
     groups: HashMap<Key, Box<Group>>,
     opened: u64,
     usages: Usages,
+    range_traces: RangeTraces,
     steps: Steps,
+    last_kernels: LastKernels,
     emitter: Emitter,
     now: Time,
 }
@@ -72,7 +58,9 @@ impl Traces {
             groups: HashMap::default(),
             opened: 0,
             usages: Usages::default(),
+            range_traces: RangeTraces::default(),
             steps: Steps::default(),
+            last_kernels: LastKernels::default(),
             emitter: Emitter {
                 writer: Writer::new(resource),
                 budget: Budget::new((settings.mode == Mode::Auto).then_some(settings.span_budget), start),
@@ -94,6 +82,8 @@ impl Traces {
         if let Some(step) = &launch.scope.step {
             Steps::count(step, launch);
         }
+        let mut failure = self.last_kernels.failure(launch, &mut outputs.directory);
+        self.last_kernels.note(launch);
         if is_unwanted(&launch.scope) {
             return outputs.ledger.aggregated(launch.records().into());
         }
@@ -106,6 +96,9 @@ impl Traces {
                 Some(group) => group,
                 None => self.group(key, time, outputs),
             };
+            if let Some(failure) = failure.take_if(|_| mode == Mode::Auto || group.room(cap) > 0) {
+                group.fail(failure);
+            }
             if mode == Mode::Auto {
                 return group.add_launch(launch, detail_cap, &mut outputs.directory);
             }
@@ -158,7 +151,10 @@ impl Traces {
             self.close_where(|_| true, outputs);
         }
         self.groups.entry(key).or_insert_with(|| {
-            let placement = place(key, self.cap, self.sampler, &mut self.usages, &mut outputs.ids);
+            let mut placement = place(key, self.cap, self.sampler, &mut self.usages, &mut outputs.ids);
+            if let Key::OutermostRange(range) = key {
+                self.range_traces.follow(range, &mut placement);
+            }
             self.opened += 1;
             Box::new(Group::new(self.opened, placement, time, std::mem::take(&mut self.emitter.spare)))
         })
@@ -177,10 +173,27 @@ impl Traces {
         self.groups.insert(key, Box::new(Group::new(self.opened, next, time, std::mem::take(&mut self.emitter.spare))));
     }
 
+    /// Reports launches, earliest first, that are long unfinished. Returns the names that it gave.
+    pub fn report_stall(&mut self, unfinished: &[&Launch], since: Time, outputs: &mut Outputs) -> String {
+        let (span, names) = faults::stall(unfinished, &mut outputs.directory);
+        // Under the application's span only if the work is all that span's. A step's own span is not sent yet.
+        let parent_of = |launch: &&Launch| launch.scope.parent.filter(|_| launch.scope.step.is_none());
+        let parent = unfinished.first().and_then(parent_of).filter(Parent::is_sampled);
+        let key = parent
+            .filter(|_| unfinished.iter().all(|launch| parent_of(launch) == parent))
+            .map_or(Key::Nothing, Key::Parent);
+        let placement = place(key, self.cap, self.sampler, &mut self.usages, &mut outputs.ids);
+        if placement.span.is_sampled() {
+            placement.usage.update(|spans| spans + 1);
+            self.emitter.write_one(placement.span, placement.parent, (since, self.now), &span, outputs);
+        }
+        names
+    }
+
     pub fn start_step(&mut self, step: &Step) {
         let has_requests = step.members.iter().any(|member| member.request.is_some());
         let sampled = is_sampled(self.sampler, step.span.trace_id, has_requests.then_some(step.span));
-        step.kept.set(sampled && self.emitter.budget.take_one_for_step());
+        step.kept.set(sampled && self.emitter.budget.take_one_of_many());
         if step.kept.get() {
             self.usages.of(step.span.trace_id).set(1);
         }
@@ -220,7 +233,7 @@ impl Traces {
             let usage = self.usages.of(parent.trace_id);
             if usage.get() < self.cap
                 && is_sampled(self.sampler, parent.trace_id, Some(parent))
-                && self.emitter.budget.take_one_for_request()
+                && self.emitter.budget.take_one_on_credit()
             {
                 usage.update(|spans| spans + 1);
                 request.write(parent, &mut self.emitter, outputs);
@@ -238,7 +251,10 @@ impl Traces {
     fn close_where(&mut self, is_due: impl Fn(&Group) -> bool, outputs: &mut Outputs) {
         let mut due: Vec<_> = self.groups.extract_if(|_, group| is_due(group)).map(|(_, group)| group).collect();
         due.sort_by_key(|group| group.number);
-        due.into_iter().for_each(|group| self.emitter.emit(*group, outputs));
+        for (waiting, group) in (0..due.len()).rev().zip(due) {
+            self.emitter.budget.waiting_groups = waiting;
+            self.emitter.emit(*group, outputs);
+        }
     }
 }
 
@@ -253,23 +269,4 @@ fn is_unwanted(scope: &Scope) -> bool {
 #[inline]
 fn is_over(group: &Group, time: Time) -> bool {
     group.opened + LONGEST <= time || (group.totals.end.max(group.active) + QUIET <= time && !group.has_open_range())
-}
-
-fn root(ids: &mut Ids, sampled: bool) -> Placement {
-    let span = Parent { trace_id: ids.trace(), span_id: ids.span(), flags: sampled.into() };
-    Placement { span, parent: None, links: Vec::new(), usage: Usage::default() }
-}
-
-fn place(key: Key, cap: u32, sampler: Sampler, usages: &mut Usages, ids: &mut Ids) -> Placement {
-    let Key::Parent(parent) = key else {
-        let mut placement = root(ids, true);
-        placement.span.flags = is_sampled(sampler, placement.span.trace_id, None).into();
-        return placement;
-    };
-    let (sampled, usage) = (is_sampled(sampler, parent.trace_id, Some(parent)), usages.of(parent.trace_id));
-    if usage.get() >= cap {
-        return Placement { links: vec![("parent", parent)], ..root(ids, sampled) };
-    }
-    let span = Parent { trace_id: parent.trace_id, span_id: ids.span(), flags: sampled.into() };
-    Placement { span, parent: Some(parent), links: Vec::new(), usage }
 }

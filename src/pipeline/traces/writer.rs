@@ -5,7 +5,8 @@
 
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
-use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, SpanFlags};
+use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
+use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans, Span, SpanFlags, Status};
 use prost::Message;
 use prost::encoding::{encode_varint, encoded_len_varint};
 
@@ -43,6 +44,11 @@ pub const FLAGS: u32 = 1 | SpanFlags::ContextHasIsRemoteMask as u32;
 
 pub fn span(name: impl Into<String>, Attributes(attributes): Attributes) -> Span {
     Span { name: name.into(), kind: SpanKind::Internal.into(), flags: FLAGS, attributes, ..Span::default() }
+}
+
+pub fn failed(span: Span, error: String) -> Span {
+    let Attributes(attributes) = Attributes(span.attributes).text(semconv::ERROR_TYPE, &error);
+    Span { attributes, status: Some(Status { message: error, code: StatusCode::Error.into() }), ..span }
 }
 
 pub struct Writer {

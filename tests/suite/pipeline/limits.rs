@@ -152,3 +152,39 @@ fn long_names_make_more_requests_and_never_a_large_one() {
     let kernel = collected.spans.of("kernel")[0];
     assert_eq!((kernel.name.len(), kernel.attribute("gpu.kernel.name").unwrap().len()), (120, 2000));
 }
+
+#[test]
+fn groups_that_close_together_all_come_before_any_detail() {
+    let mut program = Program::auto();
+    for request in 0..2000_u32 {
+        let mut parent = span(1);
+        parent.trace_id[..4].copy_from_slice(&request.to_le_bytes());
+        program.parent = Some(parent);
+        program.launch("add", 2);
+    }
+    assert_eq!(program.finish().spans.of("work").len(), 2000);
+}
+
+#[test]
+fn a_flush_sends_finished_work_from_behind_a_running_kernel() {
+    let mut program = Program::full();
+    let lent = program.now;
+    program.launch_held("running");
+    program.launch("finished", 1);
+    program.wait_withholding(lent, 1);
+    program.event(Event::Flush);
+    assert_eq!(program.sink.spans().last().unwrap().name, "finished");
+}
+
+#[test]
+fn spans_and_metrics_go_on_after_the_wall_clock_is_set_back() {
+    let mut program = Program::full();
+    program.launch("before", 1);
+    program.wait(1);
+    program.now = program.now - std::time::Duration::from_secs(3600);
+    program.device_free = program.now;
+    program.wait(1);
+    program.launch("after", 1);
+    program.wait(11_000);
+    assert_eq!((program.sink.spans().len(), program.sink.metrics.borrow().len()), (6, 1));
+}

@@ -1,6 +1,7 @@
 //! The pipeline's logic, on events that a test writes.
 
 mod correlation;
+mod faults;
 mod limits;
 mod metrics;
 mod parents;

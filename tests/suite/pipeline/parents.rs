@@ -124,7 +124,12 @@ fn a_backward_pass_inside_a_backward_pass_is_not_a_second_caller() {
     let mut program = with_autograd_thread();
     program.push("step");
     start_backward(&mut program, 1, None);
+    let other_gpu = program.name("pt_autograd_1");
+    program.event(Event::Thread { id: ThreadId(10), name: other_gpu });
+    start_backward(&mut program, 10, None);
     start_backward(&mut program, AUTOGRAD.0, None);
+    // More threads than are remembered.
+    (100..20_000).for_each(|id| program.event(Event::Thread { id: ThreadId(id), name: NameId::UNKNOWN }));
     program.thread = AUTOGRAD;
     program.launch("recomputed", 1);
     assert_eq!(kernel_paths(&program.finish()), ["1 gpu work > step > cudaLaunchKernel > recomputed"]);

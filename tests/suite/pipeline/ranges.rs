@@ -145,3 +145,47 @@ fn a_pause_hides_ranges_within_it_and_clips_those_that_cross_it() {
     );
     assert_eq!(spans.of("range").len(), 1);
 }
+
+#[test]
+fn work_that_cupti_holds_back_past_its_ranges_end_is_still_in_that_range() {
+    let mut program = Program::full();
+    let lent = program.now;
+    program.push("step");
+    let long = program.launch_held("long");
+    program.replay(6);
+    let later_nodes = program.undelivered.split_off(2);
+    program.pop();
+    program.launch("elsewhere", 1);
+    program.wait_withholding(lent, 3000);
+    program.undelivered = [vec![long], later_nodes].concat();
+    let collected = program.finish();
+    let in_step = ["6 gpu work > step > cudaGraphLaunch > graph > node", "1 gpu work > step > cudaLaunchKernel > long"];
+    assert_eq!(kernel_paths(&collected)[1..], in_step);
+    assert_eq!(collected.spans.of("work").iter().filter(|work| !work.links.is_empty()).count(), 1);
+}
+
+#[test]
+fn overlapping_start_end_ranges_are_not_inside_each_other() {
+    let mut program = Program::full();
+    for request in 1..=200 {
+        program.open("request", NameId::UNKNOWN, RangeKey::Free(request));
+        program.launch("add", 1);
+        (request > 1).then(|| program.close(RangeKey::Free(request - 1)));
+    }
+    assert_eq!(kernel_paths(&program.finish()), ["200 gpu work > request > cudaLaunchKernel > add"]);
+}
+
+#[test]
+fn thousands_of_outermost_ranges_a_second_still_leave_some_with_detail() {
+    let mut program = Program::auto();
+    for _ in 0..20 {
+        for _ in 0..1000 {
+            program.push("aten::add");
+            program.launch("add", 1);
+            program.pop();
+        }
+        program.wait(200);
+    }
+    let spans = program.finish().spans;
+    assert!(spans.of("kernel").iter().any(|kernel| kernel.start_time_unix_nano > START.unix_nanos() + 3_000_000_000));
+}

@@ -76,7 +76,7 @@ impl Spans {
                 YEAR_2020 < span.start_time_unix_nano && span.start_time_unix_nano <= span.end_time_unix_nano,
                 "{span:?}"
             );
-            let is_outermost = ["work", "step", "request"].iter().any(|kind| span.is(kind));
+            let is_outermost = ["work", "step", "request", "stall"].iter().any(|kind| span.is(kind));
             assert!(is_outermost || spans.parent(span).is_some(), "{} has no parent", span.name);
         }
         spans

@@ -1,0 +1,43 @@
+//! Gives way to a profiler that the program starts later, such as `torch.profiler`, and resumes after it.
+//!
+//! CUPTI serves one client. So we stay its subscriber and answer the profiler's calls ourselves: its callbacks are
+//! forwarded beside ours, and it has the activity records to itself for as long as it wants any.
+
+pub mod activity;
+mod redirect;
+pub mod subscription;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::callbacks::HOOKS;
+use super::library::{Functions, Subscription};
+use crate::guest::log;
+
+/// False once we have given CUPTI up. The profiler's calls then go straight through.
+static IS_MEDIATING: AtomicBool = AtomicBool::new(false);
+
+const NOT_INITIALIZED: u32 = 15;
+
+/// Sends the process's calls of these functions to us from now on, however it finds them.
+pub fn mediate(functions: &Functions, subscription: Subscription) {
+    subscription::remember(subscription);
+    IS_MEDIATING.store(true, Ordering::Release);
+    let redirections = [subscription::redirections(functions), activity::redirections(functions)].concat();
+    if let Err(error) = redirect::apply(&redirections) {
+        log::debug(format_args!("a profiler that starts later will find CUPTI taken: {error}"));
+    }
+}
+
+/// False if a profiler relies on our subscription or buffer callbacks, which must then stay.
+pub fn stop_mediating() -> bool {
+    let is_free = !subscription::exists() && !activity::is_handed_over();
+    IS_MEDIATING.store(!is_free, Ordering::Release);
+    is_free
+}
+
+/// Answers a profiler's call with `ours`, or else with `real`, and keeps a panic from it.
+fn answer(real: impl Fn(&Functions) -> u32, ours: impl FnOnce(&Functions) -> u32) -> u32 {
+    let Some(functions) = HOOKS.get().map(|hooks| &hooks.cupti.functions) else { return NOT_INITIALIZED };
+    let is_ours = IS_MEDIATING.load(Ordering::Acquire) && super::health::get() != super::health::Health::Forked;
+    if is_ours { super::health::contain(|| ours(functions)).unwrap_or(NOT_INITIALIZED) } else { real(functions) }
+}

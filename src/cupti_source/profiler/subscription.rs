@@ -1,0 +1,167 @@
+//! The profiler's subscription, which rides on ours. CUPTI calls us for what either has enabled.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use super::answer;
+use super::redirect::{Redirection, redirections};
+use crate::cupti_source::abi::{Callback, Subscriber};
+use crate::cupti_source::callbacks::HOOKS;
+use crate::cupti_source::catalog::MOST_IDS;
+use crate::cupti_source::library::{Functions, SubscriberNames, Subscription};
+
+const DOMAINS: u32 = 8;
+const INVALID_PARAMETER: u32 = 1;
+const MULTIPLE_SUBSCRIBERS: u32 = 39;
+
+/// The profiler gets our real handle, so that it is valid in the functions that we do not answer.
+static HANDLE: AtomicUsize = AtomicUsize::new(0);
+static CLIENT: AtomicPtr<Client> = AtomicPtr::new(ptr::null_mut());
+static ENABLED: [[AtomicBool; MOST_IDS as usize]; DOMAINS as usize] =
+    [const { [const { AtomicBool::new(false) }; MOST_IDS as usize] }; DOMAINS as usize];
+
+/// Never freed, since a callback may still be running when it unsubscribes.
+struct Client {
+    callback: Callback,
+    data: *mut c_void,
+}
+
+pub fn redirections(functions: &Functions) -> Vec<Redirection> {
+    let mut all = redirections! { functions:
+        cuptiSubscribe => subscribe,
+        cuptiUnsubscribe => unsubscribe,
+        cuptiEnableCallback => enable_callback,
+        cuptiEnableDomain => enable_domain,
+        cuptiEnableAllDomains => enable_all_domains,
+        cuptiGetCallbackState => callback_state,
+    };
+    let by_name = HOOKS.get().and_then(|hooks| hooks.cupti.subscribe_by_name);
+    let addresses = by_name.map(|real| [real, subscribe_by_name].map(|function| function as usize));
+    all.extend(addresses.map(|[real, ours]| Redirection { name: "cuptiSubscribe_v2", real, ours }));
+    all
+}
+
+pub fn remember(subscription: Subscription) {
+    HANDLE.store(subscription.0, Release);
+}
+
+pub fn exists() -> bool {
+    !CLIENT.load(Acquire).is_null()
+}
+
+/// # Safety
+/// The arguments must be those of the running callback.
+#[inline]
+pub unsafe fn forward(domain: u32, id: u32, data: *const c_void) {
+    // SAFETY: a client is never freed, and its callback expects what CUPTI passed.
+    unsafe {
+        if let Some(client) =
+            CLIENT.load(Acquire).as_ref().filter(|_| flag(domain, id).is_some_and(|on| on.load(Relaxed)))
+        {
+            (client.callback)(client.data, domain, id, data);
+        }
+    }
+}
+
+fn flag(domain: u32, id: u32) -> Option<&'static AtomicBool> {
+    ENABLED.get(domain as usize)?.get(id as usize)
+}
+
+unsafe fn take_client(handle: *mut Subscriber, callback: Option<Callback>, data: *mut c_void) -> u32 {
+    unsafe extern "C" fn ignore(_: *mut c_void, _: u32, _: u32, _: *const c_void) {}
+    // SAFETY: the profiler passes null or a place for its handle.
+    let Some(handle) = (unsafe { handle.as_mut() }) else { return INVALID_PARAMETER };
+    let client = Box::into_raw(Box::new(Client { callback: callback.unwrap_or(ignore), data }));
+    if CLIENT.compare_exchange(ptr::null_mut(), client, AcqRel, Acquire).is_err() {
+        return MULTIPLE_SUBSCRIBERS;
+    }
+    *handle = HANDLE.load(Acquire) as Subscriber;
+    0
+}
+
+/// Notes what the profiler wants of these callbacks, and has CUPTI make those that either of us wants.
+fn set(functions: &Functions, callbacks: impl Iterator<Item = (u32, u32)>, on: bool) -> u32 {
+    let mut result = 0;
+    for (domain, id) in callbacks {
+        let Some(flag) = flag(domain, id) else { return INVALID_PARAMETER };
+        if flag.swap(on, Relaxed) != on && !HOOKS.get().is_some_and(|hooks| hooks.wants(domain, id)) {
+            // SAFETY: the handle is our own subscription's.
+            result =
+                unsafe { (functions.cuptiEnableCallback)(on.into(), HANDLE.load(Acquire) as Subscriber, domain, id) };
+        }
+    }
+    result
+}
+
+/// CUPTI refuses the ids that it does not have, which is no failure here.
+fn set_domains(functions: &Functions, domains: std::ops::Range<u32>, on: bool) -> u32 {
+    set(functions, domains.flat_map(|domain| (1..MOST_IDS).map(move |id| (domain, id))), on);
+    // SAFETY: takes no arguments. It clears the refusals, which the profiler did not cause.
+    unsafe { (functions.cuptiGetLastError)() };
+    0
+}
+
+unsafe extern "C" fn subscribe(handle: *mut Subscriber, callback: Option<Callback>, data: *mut c_void) -> u32 {
+    // SAFETY: the profiler's own arguments.
+    unsafe { answer(|real| (real.cuptiSubscribe)(handle, callback, data), |_| take_client(handle, callback, data)) }
+}
+
+unsafe extern "C" fn subscribe_by_name(
+    handle: *mut Subscriber,
+    callback: Option<Callback>,
+    data: *mut c_void,
+    names: *mut SubscriberNames,
+) -> u32 {
+    let real = HOOKS.get().and_then(|hooks| hooks.cupti.subscribe_by_name);
+    // SAFETY: the profiler's own arguments.
+    unsafe {
+        answer(
+            |_| real.map_or(INVALID_PARAMETER, |real| real(handle, callback, data, names)),
+            |_| take_client(handle, callback, data),
+        )
+    }
+}
+
+unsafe extern "C" fn unsubscribe(handle: Subscriber) -> u32 {
+    // SAFETY: the profiler's own argument.
+    answer(|real| unsafe { (real.cuptiUnsubscribe)(handle) }, forget_client)
+}
+
+pub fn forget_client(functions: &Functions) -> u32 {
+    CLIENT.store(ptr::null_mut(), Release);
+    set_domains(functions, 1..DOMAINS, false)
+}
+
+unsafe extern "C" fn enable_callback(on: u32, handle: Subscriber, domain: u32, id: u32) -> u32 {
+    // SAFETY: the profiler's own arguments.
+    let real = |real: &Functions| unsafe { (real.cuptiEnableCallback)(on, handle, domain, id) };
+    answer(real, |functions| set(functions, [(domain, id)].into_iter(), on != 0))
+}
+
+unsafe extern "C" fn enable_domain(on: u32, handle: Subscriber, domain: u32) -> u32 {
+    // SAFETY: the profiler's own arguments.
+    let real = |real: &Functions| unsafe { (real.cuptiEnableDomain)(on, handle, domain) };
+    answer(
+        real,
+        |functions| {
+            if domain < DOMAINS { set_domains(functions, domain..domain + 1, on != 0) } else { INVALID_PARAMETER }
+        },
+    )
+}
+
+unsafe extern "C" fn enable_all_domains(on: u32, handle: Subscriber) -> u32 {
+    // SAFETY: the profiler's own arguments.
+    let real = |real: &Functions| unsafe { (real.cuptiEnableAllDomains)(on, handle) };
+    answer(real, |functions| set_domains(functions, 1..DOMAINS, on != 0))
+}
+
+unsafe extern "C" fn callback_state(state: *mut u32, handle: Subscriber, domain: u32, id: u32) -> u32 {
+    // SAFETY: the profiler's own arguments, of which `state` is null or a place for the answer.
+    unsafe {
+        let tell = |(state, flag): (&mut u32, &AtomicBool)| *state = flag.load(Relaxed).into();
+        let ours = |_: &Functions| state.as_mut().zip(flag(domain, id)).map(tell).map_or(INVALID_PARAMETER, |()| 0);
+        answer(|real| (real.cuptiGetCallbackState)(state, handle, domain, id), ours)
+    }
+}

@@ -1,0 +1,75 @@
+//! What a trace says when the GPU faults, or stops making progress.
+
+use opentelemetry_proto::tonic::trace::v1::Span;
+
+use super::blocks::operation;
+use super::writer::{failed, span};
+use crate::event::{CallKind, CudaError, NameId, Work};
+use crate::pipeline::directory::Directory;
+use crate::pipeline::item::Launch;
+use crate::semconv;
+
+const LISTED: usize = 8;
+
+/// A group's fault, and what the process had launched before it.
+pub struct Failure {
+    pub error: CudaError,
+    pub last_kernels: Option<String>,
+}
+
+/// The process's latest kernels. A device fault is reported by a later call, often under another span.
+#[derive(Default)]
+pub struct LastKernels {
+    ring: [NameId; LISTED],
+    count: usize,
+}
+
+impl LastKernels {
+    #[inline]
+    pub fn note(&mut self, launch: &Launch) {
+        for name in kernels(launch) {
+            self.ring[self.count % LISTED] = name;
+            self.count += 1;
+        }
+    }
+
+    #[inline]
+    pub fn failure(&self, launch: &Launch, directory: &mut Directory) -> Option<Failure> {
+        let error = launch.call.as_ref()?.error.filter(|error| error.fault().is_some())?;
+        let latest_first = (self.count.saturating_sub(LISTED)..self.count).rev().map(|at| self.ring[at % LISTED]);
+        Some(Failure { error, last_kernels: list(latest_first, directory) })
+    }
+}
+
+/// By its records, or else by its call.
+#[inline]
+fn kernels(launch: &Launch) -> impl Iterator<Item = NameId> {
+    let recorded =
+        launch.ops.iter().filter_map(|op| if let Work::Kernel { name, .. } = op.work { Some(name) } else { None });
+    recorded.chain(launch.unrecorded().filter(|call| call.kind == CallKind::Kernel).map(|call| call.kernel))
+}
+
+fn list(names: impl Iterator<Item = NameId>, directory: &mut Directory) -> Option<String> {
+    let short = |name| {
+        let short = directory.kernel(name);
+        directory.short(short).to_owned()
+    };
+    names.map(short).reduce(|list, name| list + "; " + &name)
+}
+
+/// The span for launches, earliest first, that CUPTI has long given no record of, and the list on it.
+///
+/// CUPTI withholds a whole buffer while one of its kernels runs, so which of them it is cannot be known.
+pub fn stall(unfinished: &[&Launch], directory: &mut Directory) -> (Span, String) {
+    let mut distinct = Vec::new();
+    for call in unfinished.iter().filter_map(|launch| launch.call.as_ref()) {
+        let name = if call.kind == CallKind::Kernel { call.kernel } else { call.function };
+        if distinct.len() < 2 * LISTED && !distinct.contains(&name) {
+            distinct.push(name);
+        }
+    }
+    let names = list(distinct.into_iter(), directory).unwrap_or_default();
+    let attributes =
+        operation("stall").text(semconv::UNFINISHED_KERNELS, &names).count(semconv::CALLS, unfinished.len() as u64);
+    (failed(span(semconv::STALL_SPAN, attributes), "unfinished".to_owned()), names)
+}

@@ -1,0 +1,76 @@
+//! Which group a launch belongs in, and which trace a group goes in.
+
+use std::rc::Rc;
+
+use foldhash::HashMap;
+
+use super::budget::{Usage, Usages, is_sampled};
+use crate::event::Parent;
+use crate::pipeline::ids::Ids;
+use crate::pipeline::item::{Range, Scope};
+use crate::settings::Sampler;
+
+const RANGES_REMEMBERED: usize = 1 << 14;
+
+/// What a group's work has in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Key {
+    Parent(Parent),
+    OutermostRange(u64),
+    Nothing,
+}
+
+impl Key {
+    #[inline]
+    pub fn of(scope: &Scope, range: Option<&Rc<Range>>) -> Self {
+        match (scope.parent, range) {
+            (Some(parent), _) => Self::Parent(parent),
+            (None, Some(range)) => Self::OutermostRange(range.root),
+            (None, None) => Self::Nothing,
+        }
+    }
+}
+
+pub struct Placement {
+    /// The `gpu work` span itself. Its flags say whether it is sampled.
+    pub span: Parent,
+    pub parent: Option<Parent>,
+    pub links: Vec<(&'static str, Parent)>,
+    pub usage: Usage,
+}
+
+pub fn root(ids: &mut Ids, sampled: bool) -> Placement {
+    let span = Parent { trace_id: ids.trace(), span_id: ids.span(), flags: sampled.into() };
+    Placement { span, parent: None, links: Vec::new(), usage: Usage::default() }
+}
+
+pub fn place(key: Key, cap: u32, sampler: Sampler, usages: &mut Usages, ids: &mut Ids) -> Placement {
+    let Key::Parent(parent) = key else {
+        let mut placement = root(ids, true);
+        placement.span.flags = is_sampled(sampler, placement.span.trace_id, None).into();
+        return placement;
+    };
+    let (sampled, usage) = (is_sampled(sampler, parent.trace_id, Some(parent)), usages.of(parent.trace_id));
+    if usage.get() >= cap {
+        return Placement { links: vec![("parent", parent)], ..root(ids, sampled) };
+    }
+    let span = Parent { trace_id: parent.trace_id, span_id: ids.span(), flags: sampled.into() };
+    Placement { span, parent: Some(parent), links: Vec::new(), usage }
+}
+
+/// The latest group of each outermost range, since a long range takes several traces.
+#[derive(Default)]
+pub struct RangeTraces(HashMap<u64, Parent>);
+
+impl RangeTraces {
+    /// Links a range's next trace to its last, and samples them alike.
+    pub fn follow(&mut self, range: u64, placement: &mut Placement) {
+        if let Some(&previous) = self.0.get(&range) {
+            placement.span.flags = previous.flags;
+            placement.links.push(("previous", previous));
+        } else if self.0.len() >= RANGES_REMEMBERED {
+            self.0.clear();
+        }
+        self.0.insert(range, placement.span);
+    }
+}

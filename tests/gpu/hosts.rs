@@ -1,0 +1,208 @@
+//! The program is not hurt, whatever it does, and we say what happened.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Output;
+use std::sync::LazyLock;
+use std::{env, thread};
+
+use serde_json::Value;
+
+use crate::harness::{GPU, PROGRAMS, built, command, nvcc, scratch, succeed};
+use crate::support::receiver::Receiver;
+use crate::support::telemetry::{Metrics, SpanExt, Spans};
+
+static HOSTS: LazyLock<String> = LazyLock::new(|| nvcc("hosts", &[&format!("{PROGRAMS}/hosts.cu"), "-lcupti"]));
+
+struct Run {
+    output: Output,
+    spans: Spans,
+    metrics: Metrics,
+}
+
+impl Run {
+    /// `before` comes in front of `cupti-otel run`.
+    fn of(before: &[&str], variables: &[(&str, &str)], program: &[&str]) -> Self {
+        let (receiver, cupti_otel) = (Receiver::start(), built("cupti-otel"));
+        let mut command = command(&[before, &[&cupti_otel, "run", "--summary", "--"], program].concat());
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url()).env("CUPTI_OTEL_MODE", "full");
+        let output = command.env("CUPTI_OTEL_LOG_LEVEL", "debug").envs(variables.iter().copied()).output().unwrap();
+        let run =
+            Self { output, spans: Spans::new(receiver.spans()), metrics: Metrics::new(&receiver.metric_requests()) };
+        println!("{before:?} {program:?}: {}\n{}{}", run.output.status, run.stdout(), run.stderr());
+        run
+    }
+
+    fn native(name: &str) -> Self {
+        let _shared = GPU.read();
+        Self::of(&[], &[("CUPTI_OTEL_STALL_AFTER", "2s")], &[&HOSTS, name])
+    }
+
+    fn python(name: &str) -> Self {
+        Self::of(&[], &[], &["python", &format!("{PROGRAMS}/hosts.py"), name])
+    }
+
+    fn stdout(&self) -> String {
+        String::from_utf8_lossy(&self.output.stdout).into_owned()
+    }
+
+    fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.output.stderr).into_owned()
+    }
+}
+
+fn check_two_profiles(name: &str) {
+    let _alone = GPU.write();
+    let run = Run::python(name);
+    assert!(run.output.status.success());
+    let report: Value = serde_json::from_str(run.stdout().lines().last().unwrap()).unwrap();
+    assert_eq!(report["seen"], serde_json::json!([1000, 1000]));
+    let median = |phase: &Value| {
+        let kernels: Vec<_> =
+            run.spans.of("kernel").into_iter().filter(|it| run.spans.owner(it) == phase["span_id"]).collect();
+        let [start, end] = ["start", "end"].map(|key| phase[key].as_u64().unwrap());
+        let early = kernels.iter().map(|it| start as i64 - it.start_time_unix_nano as i64).max().unwrap();
+        let late = kernels.iter().map(|it| it.end_time_unix_nano as i64 - end as i64).max().unwrap();
+        let mut nanos: Vec<u64> = kernels.iter().map(|kernel| kernel.nanos()).collect();
+        nanos.sort();
+        println!(
+            "{} kernels of {} ns; {early} ns before their span and {late} ns after it",
+            nanos.len(),
+            nanos[nanos.len() / 2]
+        );
+        assert!(nanos.len() == 100 && early < 500_000 && late < 500_000);
+        nanos[50] as f64
+    };
+    let medians: Vec<f64> = report["phases"].as_array().unwrap().iter().map(median).collect();
+    assert!(medians.iter().all(|median| (median / medians[0] - 1.0).abs() < 0.05));
+    assert!(run.metrics.total("gpu.kernel.launches") >= 2301.0, "launches are counted during a profile too");
+}
+
+#[test]
+fn torch_profiler_sees_all_its_events_twice_and_we_resume_after_it() {
+    check_two_profiles("torch_profiler");
+}
+
+#[test]
+fn jaxs_profiler_sees_all_its_events_twice_and_we_resume_after_it() {
+    check_two_profiles("jax_profiler");
+}
+
+#[test]
+fn a_program_that_is_its_own_cupti_client_runs_unchanged() {
+    for (name, our_kernels) in [("subscribes_later", 30), ("subscribes_first", 0), ("records_first", 0)] {
+        let (run, untraced) = (Run::native(name), succeed(&mut command(&[&HOSTS, name])));
+        assert_eq!(
+            (run.output.status, run.stdout()),
+            (untraced.status, String::from_utf8(untraced.stdout).unwrap()),
+            "{name}"
+        );
+        assert!(run.stdout().ends_with(" 100 records\n"));
+        assert_eq!(run.spans.of("kernel").len(), our_kernels, "{name}");
+    }
+}
+
+#[test]
+fn we_stand_aside_for_nvidias_tools_in_either_order() {
+    let _alone = GPU.write();
+    let (nsys, report) = (env::var("CUPTI_OTEL_TEST_NSYS").unwrap_or("nsys".into()), scratch("report"));
+    let tools: [(&str, &[&str], &str); 3] = [
+        ("Nsight Systems", &[&nsys, "profile", "-t", "cuda", "-s", "none", "-f", "true", "-o", &report], "report"),
+        (
+            "Nsight Compute",
+            &["ncu", "--clock-control", "none", "-c", "1", "--metrics", "sm__cycles_elapsed.max"],
+            "harmless()",
+        ),
+        ("compute-sanitizer", &["compute-sanitizer"], "ERROR SUMMARY: 0 errors"),
+    ];
+    let mut failures = Vec::new();
+    for (name, tool, its_output) in tools {
+        let [outside, inside] =
+            [Run::of(tool, &[], &[&HOSTS, "plain"]), Run::of(&[], &[], &[tool, &[&HOSTS, "plain"]].concat())];
+        let has_worked = |run: &Run| {
+            run.stdout().contains("result 10") && run.stdout().contains(its_output) && run.spans.all.is_empty()
+        };
+        if !(has_worked(&outside) && has_worked(&inside) && outside.stderr().contains(name)) {
+            failures.push(name);
+        }
+    }
+    assert_eq!(failures, [""; 0]);
+}
+
+#[test]
+fn a_device_fault_is_on_the_trace_though_the_program_aborts() {
+    for (name, error, kernel) in
+        [("illegal_address", "cudaErrorIllegalAddress", "stray_write"), ("assert", "cudaErrorAssert", "failed_assert")]
+    {
+        let run = Run::native(name);
+        assert_eq!(run.output.status, command(&[&HOSTS, name]).output().unwrap().status);
+        let failed = run.spans.all.iter().filter(|span| span.attribute("error.type").is_some_and(|it| it == error));
+        let [work, call] = failed.collect::<Vec<_>>()[..] else { panic!("the group and the call") };
+        assert_eq!((work.name.as_str(), call.name.as_str()), ("gpu work", "cudaDeviceSynchronize"));
+        assert!(work.attribute("gpu.work.last_kernels").unwrap().starts_with(&format!("{kernel}; harmless")));
+    }
+}
+
+#[test]
+fn a_kernel_that_never_ends_is_reported_while_it_runs() {
+    let run = Run::native("endless");
+    assert!(run.spans.only("gpu stall").attribute("gpu.work.unfinished_kernels").unwrap().contains("endless"));
+}
+
+#[test]
+fn a_data_loaders_forked_workers_are_inert() {
+    let _shared = GPU.read();
+    let run = Run::python("data_loader");
+    assert_eq!((run.output.status.code(), run.stdout().trim()), (Some(0), "[200.0, 200.0, 200.0, 200.0]"));
+    assert_eq!((run.spans.of("kernel").len(), run.metrics.total("cupti_otel.status")), (201, 1.0));
+}
+
+#[test]
+fn after_sigkill_all_but_the_last_two_seconds_has_arrived_and_the_recording_opens() {
+    let _shared = GPU.read();
+    let recording = scratch("killed.rec");
+    let killed =
+        Run::of(&[], &[("CUPTI_OTEL_RECORD", &recording)], &["python", &format!("{PROGRAMS}/hosts.py"), "killed"]);
+    assert!(!killed.output.status.success());
+    assert_eq!((killed.spans.of("kernel").len(), killed.metrics.total("gpu.kernel.launches")), (500, 500.0));
+    let receiver = Receiver::start();
+    succeed(&mut command(&[&built("cupti-otel"), "replay", &recording, "--endpoint", &receiver.url()]));
+    assert_eq!(Spans::new(receiver.spans()).of("kernel").len(), 500);
+}
+
+/// Accepts OTLP/HTTP requests without reading them, since 30 million spans do not fit in memory.
+fn discard(stream: TcpStream) -> io::Result<()> {
+    let (mut reader, mut length) = (BufReader::new(&stream), 0);
+    loop {
+        let line = reader.by_ref().lines().next().ok_or(io::ErrorKind::UnexpectedEof)??;
+        length = line.strip_prefix("content-length: ").map_or(length, |digits| digits.parse().unwrap());
+        if line.is_empty() {
+            io::copy(&mut reader.by_ref().take(length), &mut io::sink())?;
+            (&stream)
+                .write_all(b"HTTP/1.1 200 OK\r\ncontent-type: application/x-protobuf\r\ncontent-length: 0\r\n\r\n")?;
+        }
+    }
+}
+
+#[test]
+fn thirty_million_graph_kernels_are_all_counted_in_level_memory() {
+    let _alone = GPU.write();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let traces = format!("http://{}/v1/traces", listener.local_addr().unwrap());
+    thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| discard(stream)))));
+    for mode in ["full", "auto"] {
+        let run = Run::of(
+            &[],
+            &[("CUPTI_OTEL_MODE", mode), ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &traces)],
+            &[&HOSTS, "graphs"],
+        );
+        let totals =
+            ["gpu.kernel.launches", "gpu.kernel.duration", "cupti_otel.anomalies"].map(|name| run.metrics.total(name));
+        assert_eq!((run.output.status.code(), totals), (Some(0), [30e6, 30e6, 0.0]));
+        assert_eq!(run.metrics.total("cupti_otel.records"), 30_300_000.0 + run.metrics.total("gpu.api.calls"));
+        let tenths: Vec<Vec<u64>> =
+            run.stdout().lines().map(|line| line.split(' ').map(|mib| mib.parse().unwrap()).collect()).collect();
+        let peak = |tenths: &[Vec<u64>], column: usize| tenths.iter().map(|tenth| tenth[column]).max().unwrap();
+        assert!(peak(&tenths[5..], 0) <= peak(&tenths[..5], 0) + 16 && peak(&tenths[5..], 1) <= peak(&tenths[..5], 1));
+    }
+}

@@ -1,0 +1,98 @@
+// Programs that are hard on a tracer. The first argument names one.
+#include <cupti.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cassert>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#define CHECK(call) \
+  if (call) fprintf(stderr, "line %d failed: %s\n", __LINE__, #call), exit(1)
+
+__global__ void harmless() {}
+__global__ void stray_write(int *nowhere) { *nowhere = 1; }
+__global__ void failed_assert(int zero) { assert(zero); }
+__global__ void endless(volatile int *stop) {
+  while (!*stop) {}
+}
+
+void launch(int times) {
+  while (times--) harmless<<<1, 1>>>();
+  CHECK(cudaDeviceSynchronize());
+}
+
+std::atomic<int> callbacks, records;
+
+void record_kernels() {
+  auto lend = [](uint8_t **buffer, size_t *size, size_t *most) { *size = 1 << 20, *most = 0, *buffer = (uint8_t *)malloc(*size); };
+  auto count = [](CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
+    for (CUpti_Activity *record = nullptr; !cuptiActivityGetNextRecord(buffer, used, &record);) records++;
+    free(buffer);
+  };
+  CHECK(cuptiActivityRegisterCallbacks(lend, count));
+  CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+}
+
+// A CUPTI client of its own, as in NVIDIA's samples.
+void profile_itself(bool subscribes) {
+  CUpti_SubscriberHandle subscriber;
+  if (subscribes) {
+    CHECK(cuptiSubscribe(&subscriber, [](void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) { callbacks++; }, nullptr));
+    CHECK(cuptiEnableDomain(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API));
+  }
+  record_kernels();
+  launch(100);
+  CHECK(cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
+  CHECK(cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED));
+  if (subscribes) CHECK(cuptiUnsubscribe(subscriber));
+  launch(20);
+  printf("result %d callbacks, %d records\n", callbacks.load(), records.load());
+}
+
+void print_memory() {
+  size_t free_bytes, total_bytes, resident_pages = 0;
+  FILE *statm = fopen("/proc/self/statm", "r");
+  CHECK(fscanf(statm, "%*u %zu", &resident_pages) != 1 || fclose(statm) || cudaMemGetInfo(&free_bytes, &total_bytes));
+  printf("%zu %zu\n", resident_pages * getpagesize() >> 20, (total_bytes - free_bytes) >> 20);
+}
+
+// 30 million kernels, with a copy for every hundred. Prints host and device MiB after each tenth.
+void replay_graphs() {
+  cudaStream_t stream;
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  char *memory;
+  CHECK(cudaMalloc(&memory, 128) || cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  for (int node = 0; node < 1000; node++) {
+    harmless<<<1, 1, 0, stream>>>();
+    if (node % 100 == 0) CHECK(cudaMemcpyAsync(memory, memory + 64, 64, cudaMemcpyDeviceToDevice, stream));
+  }
+  CHECK(cudaStreamEndCapture(stream, &graph) || cudaGraphInstantiate(&replay, graph));
+  for (int launches = 1; launches <= 30000; launches++) {
+    CHECK(cudaGraphLaunch(replay, stream));
+    if (launches % 20 == 0) CHECK(cudaStreamSynchronize(stream));
+    if (launches % 3000 == 0) print_memory();
+  }
+}
+
+int main(int, char **arguments) {
+  std::string name = arguments[1];
+  if (name == "subscribes_first" || name == "records_first") return profile_itself(name == "subscribes_first"), 0;
+  if (name == "graphs") return replay_graphs(), 0;
+  launch(10);
+  if (name == "subscribes_later") return profile_itself(true), 0;
+  if (name == "plain") return puts("result 10"), 0;
+  if (name == "endless") {
+    int *stop;
+    CHECK(cudaMallocHost(&stop, sizeof *stop));
+    *stop = 0;
+    endless<<<1, 1>>>(stop);
+    sleep(5);
+    _exit(0);
+  }
+  if (name == "illegal_address") stray_write<<<1, 1>>>(reinterpret_cast<int *>(8));
+  if (name == "assert") failed_assert<<<1, 1>>>(0);
+  if (cudaDeviceSynchronize()) abort();
+}
