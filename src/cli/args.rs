@@ -3,14 +3,17 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::doctor::Probe;
 use crate::settings::Flags;
 
 const EXAMPLES: &str = "\
 Examples:
   cupti-otel demo
+  cupti-otel doctor
   cupti-otel run --endpoint http://localhost:4318 -- python train.py
   cupti-otel run --record train.rec -- python train.py
   cupti-otel replay train.rec --endpoint grpc://collector:4317";
@@ -20,6 +23,8 @@ Example:
   cupti-otel run --endpoint http://localhost:4318 -- python train.py
 
 The exit status is COMMAND's; 127 if it is missing, 126 if it cannot be run, 2 for a wrong flag or setting.";
+
+const DOCTOR_STATUS: &str = "The exit status is 0 if tracing would work, 1 if not, 2 for a wrong flag or setting.";
 
 /// OpenTelemetry traces and metrics for any CUDA program
 #[derive(Parser)]
@@ -38,6 +43,11 @@ pub enum Command {
     Demo(DemoArgs),
     /// Export a recording, on any machine
     Replay(ReplayArgs),
+    /// Check that tracing would work here, and say how to fix what is in the way
+    #[command(after_help = DOCTOR_STATUS)]
+    Doctor(DoctorArgs),
+    #[command(subcommand, hide = true, name = Probe::SUBCOMMAND)]
+    DoctorProbe(Probe),
 }
 
 #[derive(Args)]
@@ -82,6 +92,18 @@ pub struct ReplayArgs {
 }
 
 #[derive(Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    settings: SettingArgs,
+    /// Print the findings as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// How long each test of the GPU may take before it counts as hung
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    pub time_limit: Duration,
+}
+
+#[derive(Args)]
 struct SettingArgs {
     /// The OTLP collector [default: http://localhost:4318]
     #[arg(long, value_name = "URL")]
@@ -103,6 +125,8 @@ impl Command {
             Self::Run(run) => (&run.settings, run.record.clone(), &run.start),
             Self::Demo(demo) => (&demo.settings, demo.record.clone(), &None),
             Self::Replay(replay) => (&replay.settings, None, &None),
+            Self::Doctor(doctor) => (&doctor.settings, None, &None),
+            Self::DoctorProbe(_) => return Flags::default(),
         };
         let mut flags = Flags::default();
         flags.config.clone_from(&settings.config);

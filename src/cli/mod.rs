@@ -3,6 +3,7 @@
 pub mod args;
 pub mod child;
 mod demo;
+mod doctor;
 mod library;
 mod python;
 mod replay;
@@ -18,7 +19,7 @@ use clap::Parser;
 use self::args::{Cli, Command};
 use crate::exporter;
 use crate::guest::{Environment, log};
-use crate::settings::Resolution;
+use crate::settings::{Flags, Resolution, Settings};
 use crate::summary::Summary;
 use crate::summary::render::render;
 
@@ -31,7 +32,20 @@ pub fn main() -> ExitCode {
         Err(error) => return show_usage(&error),
     };
     let (flags, environment) = (command.flags(), Environment::capture());
-    let Resolution { settings, warnings, .. } = match Resolution::new(&flags, &environment) {
+    match command {
+        Command::Run(args) => {
+            with_settings(&flags, &environment, |settings| run::run(&args, &settings, &flags, &environment))
+        }
+        Command::Demo(_) => with_settings(&flags, &environment, |settings| demo::demo(settings, &environment)),
+        Command::Replay(args) => with_settings(&flags, &environment, |settings| replay::replay(&args, &settings)),
+        Command::Doctor(args) => doctor::doctor(&args, &flags, &environment),
+        Command::DoctorProbe(probe) => probe.answer(),
+    }
+}
+
+/// Runs a command that cannot go on with a wrong setting.
+fn with_settings(flags: &Flags, environment: &Environment, command: impl FnOnce(Settings) -> ExitCode) -> ExitCode {
+    let Resolution { settings, warnings, .. } = match Resolution::new(flags, environment) {
         Ok(resolution) => resolution,
         Err(error) => return fail(BAD_USAGE, error),
     };
@@ -40,11 +54,7 @@ pub fn main() -> ExitCode {
     if let Err(error) = exporter::check(&settings.export) {
         return fail(BAD_USAGE, error);
     }
-    match command {
-        Command::Run(args) => run::run(&args, &settings, &flags, &environment),
-        Command::Demo(_) => demo::demo(settings, &environment),
-        Command::Replay(args) => replay::replay(&args, &settings),
-    }
+    command(settings)
 }
 
 /// Tells the user something, whatever the log level.

@@ -1,7 +1,8 @@
 //! `cupti-otel run`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::Permissions;
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, ExitCode};
 
@@ -16,13 +17,13 @@ use crate::recording;
 use crate::settings::{Flags, Settings};
 use crate::summary::{self, Summary};
 
-const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+pub const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 
 pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Environment) -> ExitCode {
     let Some((program, arguments)) = args.command.split_first() else { return fail(BAD_USAGE, "no command to run") };
     let mut command = Command::new(program);
     command.args(arguments).envs(flags.variables(environment));
-    let other_tool = |variable| environment.get_os(variable).filter(|path| !is_our_library(path));
+    let other_tool = |variable| other_tool_in(variable, environment);
     let named = || other_tool(INJECTION_VARIABLE).map(|path| format!("another tool, {}", path.display()));
     let tool = profiler_in(environment).map(str::to_owned).or_else(named);
     if let Some(tool) = &tool {
@@ -43,18 +44,30 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
     if let Some(Err(error)) = settings.record.as_deref().map(recording::start_afresh) {
         return fail(BAD_USAGE, error);
     }
-    command.env(INJECTION_VARIABLE, &library);
-    if other_tool(NVTX_VARIABLE).is_none() {
-        command.env(NVTX_VARIABLE, &library);
-    }
+    inject(&mut command, &library, environment);
     let summaries = args.wants_summary().then(make_summary_folder).flatten();
     command.envs(summaries.iter().map(|folder| (summary::FOLDER_VARIABLE, folder.path())));
     supervise(command, || summaries.into_iter().for_each(|folder| show_summary(&Summary::load_all(folder.path()))))
 }
 
+/// The library that this injection variable names, unless it is ours.
+pub fn other_tool_in<'a>(variable: &str, environment: &'a Environment) -> Option<&'a OsStr> {
+    environment.get_os(variable).filter(|path| !is_our_library(path))
+}
+
+pub fn inject(command: &mut Command, library: &OsStr, environment: &Environment) {
+    command.env(INJECTION_VARIABLE, library);
+    if other_tool_in(NVTX_VARIABLE, environment).is_none() {
+        command.env(NVTX_VARIABLE, library);
+    }
+}
+
+pub fn private_folder() -> io::Result<TempDir> {
+    tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir()
+}
+
 fn make_summary_folder() -> Option<TempDir> {
-    let folder = tempfile::Builder::new().prefix("cupti-otel-").permissions(Permissions::from_mode(0o700)).tempdir();
-    folder.map_err(|error| log::warn(format_args!("there will be no summary: {error}. Set TMPDIR"))).ok()
+    private_folder().map_err(|error| log::warn(format_args!("there will be no summary: {error}. Set TMPDIR"))).ok()
 }
 
 /// `afterwards` is run or dropped first, since passing on a death by signal does not return.

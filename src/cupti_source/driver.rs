@@ -22,6 +22,9 @@ pub fn is_our_thread() -> bool {
 pub struct Driver {
     /// The newest major version of CUDA that it supports.
     pub cuda_major: u32,
+    pub cuda_minor: u32,
+    init: unsafe extern "C" fn(u32) -> u32,
+    count: unsafe extern "C" fn(*mut u32) -> u32,
     device: unsafe extern "C" fn(*mut i32, i32) -> u32,
     // Not `_v2`, which names a MIG instance: dcgm-exporter's `UUID` label is the whole GPU's.
     uuid: unsafe extern "C" fn(*mut [u8; 16], i32) -> u32,
@@ -49,12 +52,27 @@ impl Driver {
             }
             Ok(Self {
                 cuda_major: version / 1000,
+                cuda_minor: version % 1000 / 10,
+                init: symbol(&library, "cuInit")?,
+                count: symbol(&library, "cuDeviceGetCount")?,
                 device: symbol(&library, "cuDeviceGet")?,
                 uuid: symbol(&library, "cuDeviceGetUuid")?,
                 name: symbol(&library, "cuDeviceGetName")?,
                 attribute: symbol(&library, "cuDeviceGetAttribute")?,
             })
         }
+    }
+
+    /// Starts CUDA, so never for a host's process. The error is the driver's code.
+    pub fn start_and_count_devices(&self) -> Result<u32, u32> {
+        let check = |code| if code == 0 { Ok(()) } else { Err(code) };
+        let mut count = 0;
+        // SAFETY: the first takes a plain integer, and the second writes one.
+        unsafe {
+            check((self.init)(0))?;
+            check((self.count)(&mut count))?;
+        }
+        Ok(count)
     }
 
     /// Only for our own threads.

@@ -12,15 +12,25 @@ use super::error::SourceError;
 use super::library::{self, Cupti};
 use crate::guest::{Environment, log};
 
+/// Why a copy is a candidate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Setting,
+    Mapped,
+    Wheel,
+    BesideRuntime,
+    Loader,
+    Toolkit,
+}
+
 pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment) -> Result<Cupti, SourceError> {
     let unusable = |path: &Path, cause| SourceError::UnusableCupti { path: path.display().to_string(), cause };
     let candidates = match chosen {
-        Some(folder) if folder.is_dir() => sonames(driver_major, &[]).iter().map(|name| folder.join(name)).collect(),
-        Some(file) => vec![file.to_owned()],
+        Some(path) => candidates_at(path, driver_major),
         None => candidates(&mapped_files(), program_path(environment).as_deref(), driver_major, environment),
     };
     let mut first_failure = None;
-    for path in &candidates {
+    for (path, _) in &candidates {
         match library::open(path).map(|library| Cupti::new(&library)) {
             Ok(Ok(cupti)) => {
                 log::debug(format_args!("using {} (CUPTI version {})", path.display(), cupti.version));
@@ -34,34 +44,47 @@ pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment)
     Err(first_failure.unwrap_or(SourceError::NoCupti))
 }
 
+/// What the `cupti_path` setting, a file or a folder, stands for.
+pub fn candidates_at(chosen: &Path, driver_major: u32) -> Vec<(PathBuf, Reason)> {
+    if chosen.is_dir() {
+        sonames(driver_major, &[]).iter().map(|name| (chosen.join(name), Reason::Setting)).collect()
+    } else {
+        vec![(chosen.to_owned(), Reason::Setting)]
+    }
+}
+
 /// Best first. A bare soname is left to the loader's own search.
-fn candidates(
+pub fn candidates(
     mapped: &[PathBuf],
     program: Option<&Path>,
     driver_major: u32,
     environment: &Environment,
-) -> Vec<PathBuf> {
+) -> Vec<(PathBuf, Reason)> {
     let named = |prefix| mapped.iter().filter(move |path| file_name(path).starts_with(prefix));
-    let mut found: Vec<PathBuf> = named("libcupti.so").cloned().collect();
+    let mut found: Vec<_> = named("libcupti.so").map(|path| (path.clone(), Reason::Mapped)).collect();
     // Triton's profiler maps a copy of its own, which may be older than the program's.
-    found.sort_by_key(|path| path.iter().any(|part| part == "triton"));
+    found.sort_by_key(|(path, _)| path.iter().any(|part| part == "triton"));
 
     let wheels = site_packages(mapped, program, environment);
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].iter().filter_map(|name| environment.get_os(name));
     let toolkits: Vec<&Path> = toolkits.map(Path::new).chain(["/usr/local/cuda", "/opt/cuda"].map(Path::new)).collect();
     let sonames = sonames(driver_major, mapped);
-    let files = |folders: Vec<PathBuf>, soname: &str| {
-        folders.iter().map(|folder| folder.join(soname)).filter(|path| path.is_file()).collect::<Vec<_>>()
+    let files = |folders: Vec<PathBuf>, soname: &str, reason| {
+        let paths = folders.iter().map(|folder| folder.join(soname));
+        paths.filter(|path| path.is_file()).map(|path| (path, reason)).collect::<Vec<_>>()
     };
     for (soname, major) in sonames.iter().filter_map(|soname| Some((soname, soname.rsplit_once('.')?.1))) {
         let within = [format!("nvidia/cu{major}/lib"), "nvidia/cuda_cupti/lib".to_owned()];
-        found.extend(files(wheels.iter().flat_map(|site| within.iter().map(|lib| site.join(lib))).collect(), soname));
+        let folders = wheels.iter().flat_map(|site| within.iter().map(|lib| site.join(lib)));
+        found.extend(files(folders.collect(), soname, Reason::Wheel));
     }
     for soname in &sonames {
-        found.extend(files(named("libcudart").filter_map(|path| Some(path.parent()?.to_owned())).collect(), soname));
-        found.push(soname.into());
+        let folders = named("libcudart").filter_map(|path| Some(path.parent()?.to_owned()));
+        found.extend(files(folders.collect(), soname, Reason::BesideRuntime));
+        found.push((soname.into(), Reason::Loader));
         let within = ["lib64", "lib", "extras/CUPTI/lib64"];
-        found.extend(files(toolkits.iter().flat_map(|root| within.map(|lib| root.join(lib))).collect(), soname));
+        let folders = toolkits.iter().flat_map(|root| within.map(|lib| root.join(lib)));
+        found.extend(files(folders.collect(), soname, Reason::Toolkit));
     }
     found
 }
@@ -103,7 +126,7 @@ fn program_path(environment: &Environment) -> Option<PathBuf> {
     std::env::split_paths(environment.get_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
-fn mapped_files() -> Vec<PathBuf> {
+pub fn mapped_files() -> Vec<PathBuf> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
     let paths = maps.split(|&byte| byte == b'\n').filter_map(|line| line.get(line.iter().position(|&b| b == b'/')?..));
     let mut paths: Vec<PathBuf> = paths.map(|path| OsStr::from_bytes(path).into()).collect();
@@ -135,7 +158,8 @@ mod tests {
     #[test]
     fn a_mapped_copy_comes_first_and_tritons_after_the_programs() {
         let mapped = ["/site/triton/cupti/libcupti.so.12", "/lib/libcupti.so.2025.3.1"].map(PathBuf::from);
-        assert_eq!(candidates(&mapped, None, 13, &Environment::default())[..2], [mapped[1].clone(), mapped[0].clone()]);
+        let found = candidates(&mapped, None, 13, &Environment::default());
+        assert_eq!([&found[0].0, &found[1].0], [&mapped[1], &mapped[0]]);
     }
 
     #[test]
@@ -144,14 +168,17 @@ mod tests {
         let at = |path| root.path().join(path);
         let environment = Environment::from_iter([("CUDA_HOME", at("cuda"))]);
         let found = candidates(&[], Some(&at("venv/bin/python")), 13, &environment);
-        assert_eq!(found[..3], [at(WHEEL_13), "libcupti.so.13".into(), at(TOOLKIT)]);
+        assert_eq!(
+            found[..3],
+            [(at(WHEEL_13), Reason::Wheel), ("libcupti.so.13".into(), Reason::Loader), (at(TOOLKIT), Reason::Toolkit)]
+        );
     }
 
     #[test]
     fn the_major_version_follows_the_runtime_and_never_passes_the_driver() {
         let root = machine(&[WHEEL_13, WHEEL_12]);
         let runtime = |name| [root.path().join("venv/lib/python3.12/site-packages/nvidia").join(name)];
-        let first = |mapped: &[PathBuf], driver| candidates(mapped, None, driver, &Environment::default()).remove(0);
+        let first = |mapped: &[PathBuf], driver| candidates(mapped, None, driver, &Environment::default()).remove(0).0;
         assert_eq!(first(&runtime("libcudart.so.12"), 13), root.path().join(WHEEL_12));
         assert_eq!(first(&runtime("libcudart.so.13"), 13), root.path().join(WHEEL_13));
         assert_eq!(first(&runtime("libcudart.so.13"), 12), root.path().join(WHEEL_12));

@@ -1,7 +1,7 @@
 //! `cupti-otel demo`: a small traced program where there is a GPU, and a recording of a real one elsewhere.
 
 mod own_spans;
-mod program;
+pub mod program;
 
 use std::error::Error;
 use std::process::ExitCode;

@@ -38,6 +38,15 @@ pub fn run() -> Outcome<()> {
     replay_graph(&stream, &kernel, &ones)
 }
 
+/// The least that shows a GPU at work, for `doctor`.
+pub fn run_one_kernel() -> Outcome<()> {
+    let context = CudaContext::new(0)?;
+    // SAFETY: there is only one stream.
+    unsafe { context.disable_event_tracking() };
+    let kernel = context.load_module(KERNELS.into())?.load_function("vector_add")?;
+    add_vectors(&context.new_stream()?, &kernel).map(drop)
+}
+
 /// `sum += addend`.
 fn add(
     stream: &Arc<CudaStream>,

@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 enum { MULTIPROCESSOR_COUNT = 16, MOST_THREADS_IN_A_BLOCK = 1024, INVALID_DEVICE = 101 };
 
@@ -10,7 +11,11 @@ int cuDriverGetVersion(int *version) {
   return 0;
 }
 
-int cuInit(unsigned flags) { return CALL(DRIVER, cuInit, 0, flags); }
+int cuInit(unsigned flags) {
+  enum { NO_DEVICE = 100 };
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  return CALL(DRIVER, cuInit, visible && (!*visible || *visible == '-') ? NO_DEVICE : 0, flags);
+}
 
 int cuDeviceGetCount(int *count) { return CALL(DRIVER, cuDeviceGetCount, (*count = DEVICES, 0), WORD(count)); }
 
@@ -41,6 +46,9 @@ int cuCtxSetCurrent(Context *context) { return current_context = context, 0; }
 int cuCtxSynchronize(void) { return CALL(DRIVER, cuCtxSynchronize, wait_for_device(), 0); }
 
 int cuModuleLoadData(void **module, const void *image) {
+  const char *fate = stand_in_has_subscriber() ? getenv("STAND_IN_TRACED_LOAD") : NULL;
+  if (fate && !strcmp(fate, "crash")) abort();
+  while (fate && !strcmp(fate, "hang")) pause();
   *module = (void *)image;
   return CALL(DRIVER, cuModuleLoadData, load_module(), WORD(module), WORD(image));
 }

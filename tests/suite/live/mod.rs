@@ -3,6 +3,7 @@
 mod collection;
 mod commands;
 mod contexts;
+mod doctor;
 mod lifetime;
 mod manners;
 mod ranges;
