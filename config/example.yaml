@@ -50,8 +50,8 @@ service_name:
 # Added to the resource, over what was detected.
 resource_attributes:
 
-# The time between exports of metrics.
-metric_interval: 10s
+# The time between exports of metrics. Unset, it is 1s while there is new work and 10s otherwise.
+metric_interval:
 
 # `cumulative` or `delta` metrics.
 temporality: cumulative

@@ -18,7 +18,6 @@ mod traces;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::correlator::{Correlator, Release};
 use self::directory::Directory;
@@ -50,7 +49,6 @@ pub struct Pipeline {
     correlator: Correlator,
     outputs: Outputs,
     traces: Traces,
-    metric_interval: Duration,
     start: Time,
     now: Time,
     paused: Option<Time>,
@@ -83,7 +81,6 @@ impl Pipeline {
                 ledger,
                 sink,
             },
-            metric_interval: settings.pipeline.metric_interval,
             start: process.start,
             now: process.start,
             paused: None,
@@ -184,7 +181,7 @@ impl Pipeline {
         self.traces.set_time(mark.now);
         let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
         self.traces.advance(released, &mut self.outputs);
-        if self.outputs.metrics.collected + self.metric_interval <= mark.now {
+        if self.outputs.metrics.is_due(mark.now) {
             self.collect_metrics();
         }
     }

@@ -108,6 +108,16 @@ impl Kind<Duration> for Time {
     }
 }
 
+impl Kind<Option<Duration>> for Time {
+    fn parse(&self, given: &Given) -> Result<Option<Duration>, String> {
+        Kind::<Duration>::parse(self, given).map(Some)
+    }
+
+    fn show(&self, value: &Option<Duration>) -> String {
+        value.map(|time| self.show(&time)).unwrap_or_default()
+    }
+}
+
 pub struct Size {
     pub least: usize,
 }

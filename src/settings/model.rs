@@ -59,7 +59,7 @@ pub struct PipelineSettings {
     pub max_spans_per_trace: u32,
     /// Kernel names with metric series of their own, on each device.
     pub max_kernel_series: u32,
-    pub metric_interval: Duration,
+    pub metric_interval: Option<Duration>,
     pub temporality: Temporality,
     pub sampler: Sampler,
 }

@@ -99,9 +99,9 @@ settings! {
         key: "resource_attributes", kind: &Attributes, default: Vec::new(),
         standard: Standard::Variable("OTEL_RESOURCE_ATTRIBUTES"),
     }
-    /// The time between exports of metrics.
-    METRIC_INTERVAL: Duration = {
-        key: "metric_interval", kind: &Time { least: Duration::from_millis(10) }, default: Duration::from_secs(10),
+    /// The time between exports of metrics. Unset, it is 1s while there is new work and 10s otherwise.
+    METRIC_INTERVAL: Option<Duration> = {
+        key: "metric_interval", kind: &Time { least: Duration::from_millis(10) }, default: None,
         standard: Standard::Variable("OTEL_METRIC_EXPORT_INTERVAL"),
     }
     /// `cumulative` or `delta` metrics.

@@ -5,6 +5,7 @@ mod kernels;
 mod points;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::resource::v1::Resource;
@@ -25,6 +26,9 @@ use crate::summary::{Anomaly, Summary};
 
 /// Above the 1,500 functions that there are.
 const MOST_CALL_SERIES: usize = 2048;
+/// Unless an interval is set. A process that is killed loses what it had not sent.
+const BUSY_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Calls {
@@ -37,7 +41,9 @@ pub struct Metrics {
     temporality: Temporality,
     most_series: usize,
     process_start: Time,
-    pub collected: Time,
+    interval: Option<Duration>,
+    collected: Time,
+    has_new_work: bool,
     /// By ordinal.
     devices: Vec<Option<DeviceMetrics>>,
     /// The latest few, whose records can still arrive.
@@ -56,7 +62,9 @@ impl Metrics {
             temporality: settings.temporality,
             most_series: settings.max_kernel_series as usize,
             process_start: start,
+            interval: settings.metric_interval,
             collected: start,
+            has_new_work: false,
             devices: Vec::new(),
             destroyed_contexts: Vec::new(),
             calls: HashMap::default(),
@@ -69,6 +77,7 @@ impl Metrics {
 
     #[inline]
     pub fn count(&mut self, launch: &Launch, directory: &mut Directory) {
+        self.has_new_work = true;
         match &launch.call {
             Some(call) => {
                 let key = (call.function, call.error);
@@ -137,9 +146,14 @@ impl Metrics {
         self.devices.iter_mut().enumerate().filter_map(|(id, device)| Some((DeviceId(id as u8), device.as_mut()?)))
     }
 
+    pub fn is_due(&self, now: Time) -> bool {
+        self.collected + self.interval.unwrap_or(if self.has_new_work { BUSY_INTERVAL } else { IDLE_INTERVAL }) <= now
+    }
+
     pub fn collect(&mut self, now: Time, records: &RecordCounts, directory: &Directory, sink: &dyn Sink) {
         // Prometheus keeps milliseconds, and refuses a second value at the same one.
-        let now = now.max(self.collected + std::time::Duration::from_millis(1));
+        let now = now.max(self.collected + Duration::from_millis(1));
+        self.has_new_work = false;
         let resource = self.resource.clone();
         let mut points = Points {
             temporality: self.temporality,

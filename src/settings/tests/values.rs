@@ -33,7 +33,7 @@ fn standard_variables_read_as_the_specification_says() {
     assert!(!settings.enabled);
     assert_eq!(settings.export.metrics, None);
     assert_eq!(settings.export.traces.unwrap().timeout, Duration::from_secs(86_400));
-    assert_eq!(settings.pipeline.metric_interval, Duration::from_millis(1500));
+    assert_eq!(settings.pipeline.metric_interval, Some(Duration::from_millis(1500)));
     assert_eq!(settings.pipeline.temporality, Temporality::Delta);
     assert!(from_variables(&[("OTEL_SDK_DISABLED", "1")]).enabled);
     assert!(from_variables(&[("OTEL_SDK_DISABLED", "true"), ("CUPTI_OTEL_ENABLED", "yes")]).enabled);

@@ -1,12 +1,13 @@
 //! Metrics count every record, in a bounded number of series.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use cupti_otel::internal::event::*;
 use cupti_otel::internal::settings::{Mode, Temporality};
 
 use super::program::{Program, span};
-use crate::support::collected::in_mode;
+use crate::support::collected::{Collecting, in_mode};
 use crate::support::telemetry::SpanExt;
 
 #[test]
@@ -53,7 +54,8 @@ fn more_names_than_can_be_followed_keep_the_totals_right() {
 fn deltas_add_up_to_the_cumulative_totals() {
     let series = |temporality| {
         let mut settings = in_mode(Mode::Auto);
-        (settings.pipeline.temporality, settings.pipeline.metric_interval) = (temporality, Duration::from_secs(1));
+        (settings.pipeline.temporality, settings.pipeline.metric_interval) =
+            (temporality, Some(Duration::from_secs(1)));
         let mut program = Program::new(&settings);
         program.event(Event::Memory { device: DeviceId(0), context: 1, bytes: 512 });
         for round in 1..=5 {
@@ -113,4 +115,21 @@ fn a_pause_is_not_observed_time_and_shows_in_the_status() {
     assert_eq!(metrics.total("cupti_otel.observed.time").round(), 2.0);
     let status = metrics.by("cupti_otel.status", "cupti_otel.state");
     assert_eq!((status["paused"], status.values().sum::<f64>()), (1.0, 1.0));
+}
+
+#[test]
+fn unless_an_interval_is_set_new_work_is_sent_within_a_second_and_no_news_every_ten() {
+    for (interval, expected) in [(None, [1, 11, 21]), (Some(Duration::from_secs(7)), [7, 14, 21])] {
+        let (mut settings, sink) = (in_mode(Mode::Auto), Rc::<Collecting>::default());
+        settings.pipeline.metric_interval = interval;
+        let process = Process { start: Time(0), seed: 1, resource: Vec::new(), parent: None };
+        let mut pipeline = sink.pipeline(&process, &settings);
+        pipeline.process(Event::Call(Call::default()));
+        let sends_at = |&second: &u64| {
+            let now = process.start + Duration::from_secs(second);
+            pipeline.process(Event::Watermark(Watermark { now, settled: now }));
+            !sink.metrics.take().is_empty()
+        };
+        assert_eq!((1..25).filter(sends_at).collect::<Vec<_>>(), expected);
+    }
 }
