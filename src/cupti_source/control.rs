@@ -115,7 +115,14 @@ impl Control {
         self.owner.resign();
     }
 
+    /// After a panic CUPTI must still be given up, or it would go on filling buffers that nobody reads.
     pub fn run(mut self, ticks: &Sender<Tick>) {
+        if health::contain(|| self.keep_time(ticks)).is_none() {
+            self.detach_if_failed();
+        }
+    }
+
+    fn keep_time(&mut self, ticks: &Sender<Tick>) {
         let (mut flushed, mut flush) = (Instant::now(), 0);
         loop {
             let requests = self.owner.wait(FLUSH_INTERVAL.saturating_sub(flushed.elapsed()));
