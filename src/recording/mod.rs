@@ -2,6 +2,7 @@
 
 mod deltas;
 mod frame;
+mod limits;
 mod reader;
 mod writer;
 
@@ -38,6 +39,12 @@ enum Problem {
     NothingWhole,
     #[error("has a frame at byte {0} that this version cannot decode. If a newer cupti-otel wrote it, upgrade")]
     Undecodable(u64),
+    #[error("is damaged in too many places to be searched for whole frames")]
+    TooDamaged,
+    #[error("holds more than 65,536 processes. Give parts of the job their own recordings")]
+    TooManyProcesses,
+    #[error("has {excess} in its frame at byte {at}, which cupti-otel never writes")]
+    OverLimit { at: u64, excess: &'static str },
 }
 
 impl Problem {

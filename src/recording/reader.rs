@@ -10,6 +10,7 @@ use foldhash::HashMap;
 
 use super::deltas::Deltas;
 use super::frame::{self, HEADER_BYTES, Header, MAGIC, MOST_PAYLOAD_BYTES, VERSION};
+use super::limits::{EventLimits, MOST_PROCESSES, SearchBudget};
 use super::{Problem, RecordingError};
 use crate::event::{Event, Time};
 
@@ -55,6 +56,7 @@ pub struct Recording {
     pub processes: Vec<RecordedProcess>,
     pub flaws: Vec<Flaw>,
     buffer: Vec<u8>,
+    search: SearchBudget,
 }
 
 impl Recording {
@@ -75,7 +77,8 @@ impl Recording {
 
     fn index(path: &Path, source: Box<dyn Bytes>, bytes: u64) -> Result<Self, RecordingError> {
         let (processes, flaws, buffer) = Default::default();
-        let mut recording = Self { path: path.to_owned(), source, bytes, processes, flaws, buffer };
+        let search = SearchBudget::for_file(bytes);
+        let mut recording = Self { path: path.to_owned(), source, bytes, processes, flaws, buffer, search };
         recording.find_frames().map_err(|problem| problem.with(path))?;
         Ok(recording)
     }
@@ -104,6 +107,9 @@ impl Recording {
             }
             // The same process comes twice if a recording was joined to itself.
             if header.sequence == 0 || !known.contains_key(&header.process) {
+                if self.processes.len() == MOST_PROCESSES {
+                    return Err(Problem::TooManyProcesses);
+                }
                 known.insert(header.process, (self.processes.len(), 0));
                 self.processes.push(RecordedProcess::default());
             }
@@ -124,10 +130,15 @@ impl Recording {
         let Some(&bytes) = self.read(at, HEADER_BYTES)?.first_chunk() else { return Ok(None) };
         let room = (self.bytes - at).saturating_sub(HEADER_BYTES as u64).min(MOST_PAYLOAD_BYTES as u64);
         let Some(header) = Header::parse(&bytes).filter(|header| u64::from(header.payload_bytes) <= room) else {
+            self.search.spend(SEARCH_BYTES)?;
             return Ok(None);
         };
         let payload = self.read(at + HEADER_BYTES as u64, header.payload_bytes as usize)?;
-        Ok(frame::is_intact(&bytes, payload).then_some(header))
+        if frame::is_intact(&bytes, payload) {
+            return Ok(Some(header));
+        }
+        self.search.spend(SEARCH_BYTES.max(header.payload_bytes as usize))?;
+        Ok(None)
     }
 
     fn next_whole_frame(&mut self, mut from: u64) -> Result<Option<u64>, Problem> {
@@ -159,16 +170,26 @@ impl Recording {
         mut take: impl FnMut(Event),
         mut progress: impl FnMut(usize),
     ) -> Result<(), RecordingError> {
-        let mut unpacked = Vec::with_capacity(MOST_PAYLOAD_BYTES);
+        let (mut unpacked, mut limits) = (Vec::with_capacity(MOST_PAYLOAD_BYTES), EventLimits::default());
         let mut read_all = || {
             let mut zstd = zstd::bulk::Decompressor::new().map_err(Problem::Read)?;
             for &(at, length) in &process.frames {
                 let payload = self.read(at + HEADER_BYTES as u64, length - HEADER_BYTES)?;
+                let over_limit = |excess| Problem::OverLimit { at, excess };
+                let promised = zstd::zstd_safe::get_frame_content_size(payload).ok().flatten();
+                if promised.is_some_and(|bytes| bytes > MOST_PAYLOAD_BYTES as u64) {
+                    return Err(over_limit("over 8 MiB of events"));
+                }
                 zstd.decompress_to_buffer(payload, &mut unpacked).map_err(|_| Problem::Undecodable(at))?;
                 let (mut rest, mut deltas) = (unpacked.as_slice(), Deltas::default());
                 while !rest.is_empty() {
                     let (mut event, after) = postcard::take_from_bytes(rest).map_err(|_| Problem::Undecodable(at))?;
                     deltas.decode(&mut event);
+                    // A flush ends its frame. It takes one byte, and costs a whole export of metrics.
+                    if matches!(event, Event::Flush) && !after.is_empty() {
+                        return Err(over_limit("events after a flush"));
+                    }
+                    limits.excess(&event).map(over_limit).map_or(Ok(()), Err)?;
                     take(event);
                     rest = after;
                 }

@@ -1,0 +1,60 @@
+//! What no recording of ours comes near. A file past these is refused, since it could take any time or memory.
+
+use super::Problem;
+use crate::event::Event;
+use crate::resource::Value;
+
+pub const MOST_PROCESSES: usize = 1 << 16;
+/// The source's own bounds, with room for invalid bytes, which grow to three each.
+const LONGEST_NAME: usize = 128 << 10;
+const MOST_NAME_BYTES: usize = 256 << 20;
+const LONGEST_LABEL: usize = 1 << 10;
+const MOST_MEMBERS: usize = 1 << 14;
+const MOST_RESOURCE_BYTES: usize = 64 << 10;
+
+/// The bytes that may be read in vain. Without it, each false start could cost a whole payload's checksum.
+pub struct SearchBudget(u64);
+
+impl SearchBudget {
+    pub fn for_file(bytes: u64) -> Self {
+        Self(bytes.saturating_mul(4).saturating_add(64 << 20))
+    }
+
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Problem> {
+        self.0 = self.0.checked_sub(bytes as u64).ok_or(Problem::TooDamaged)?;
+        Ok(())
+    }
+}
+
+/// For one process.
+#[derive(Default)]
+pub struct EventLimits {
+    name_bytes: usize,
+}
+
+impl EventLimits {
+    /// What is too large in the event, if anything is.
+    #[inline]
+    pub fn excess(&mut self, event: &Event) -> Option<&'static str> {
+        const LABEL: &str = "a name of a range, step or GPU over 1 KiB";
+        match event {
+            Event::Name { text, .. } if text.len() > LONGEST_NAME => Some("a name over 128 KiB"),
+            Event::Name { text, .. } => {
+                self.name_bytes += text.len();
+                (self.name_bytes > MOST_NAME_BYTES).then_some("over 256 MiB of names")
+            }
+            Event::RangeStart(range) if range.name.len() > LONGEST_LABEL => Some(LABEL),
+            Event::StepStart(step) if step.name.len() > LONGEST_LABEL => Some(LABEL),
+            Event::StepStart(step) if step.members.len() > MOST_MEMBERS => Some("a step of over 16,384 requests"),
+            Event::Device(device) if device.uuid.len().max(device.model.len()) > LONGEST_LABEL => Some(LABEL),
+            Event::Process(process) => {
+                let bytes = |(key, value): &(String, Value)| {
+                    size_of::<Value>() + key.len() + if let Value::Text(text) = value { text.len() } else { 0 }
+                };
+                (process.resource.iter().map(bytes).sum::<usize>() > MOST_RESOURCE_BYTES)
+                    .then_some("a resource over 64 KiB")
+            }
+            _ => None,
+        }
+    }
+}
