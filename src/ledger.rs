@@ -24,10 +24,12 @@ pub enum DropReason {
     NoCollector,
     /// Still undelivered when the time to exit ran out.
     Shutdown,
+    /// It was in the pipeline when that panicked.
+    Bug,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Backlog,
         Self::Cupti,
         Self::UnknownKind,
@@ -35,6 +37,7 @@ impl DropReason {
         Self::Rejected,
         Self::NoCollector,
         Self::Shutdown,
+        Self::Bug,
     ];
 
     pub fn name(self) -> &'static str {
@@ -46,6 +49,7 @@ impl DropReason {
             Self::Rejected => "rejected",
             Self::NoCollector => "no_collector",
             Self::Shutdown => "shutdown",
+            Self::Bug => "bug",
         }
     }
 
@@ -58,6 +62,7 @@ impl DropReason {
             Self::Rejected => "the collector refused them",
             Self::NoCollector => "no collector was listening",
             Self::Shutdown => "the collector had not taken them by exit; see shutdown_timeout",
+            Self::Bug => "a bug in cupti-otel stopped tracing",
         }
     }
 }
@@ -109,11 +114,11 @@ pub struct RecordCounts {
 
 impl RecordCounts {
     pub fn dropped_total(&self) -> u64 {
-        self.dropped.values().sum()
+        self.dropped.values().fold(0, |total, records| total.saturating_add(*records))
     }
 
     /// Records still on their way, or lost with a process that was killed.
     pub fn unsettled(&self) -> u64 {
-        self.seen.saturating_sub(self.exported + self.aggregated + self.dropped_total())
+        [self.exported, self.aggregated, self.dropped_total()].into_iter().fold(self.seen, u64::saturating_sub)
     }
 }

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU64, AtomicUsize};
 use crossbeam_queue::ArrayQueue;
 
 use crate::event::Time;
+use crate::guest::tripwire;
 
 /// From 13.0 each launching thread holds a buffer. Pages that CUPTI never writes take no memory.
 const SLOTS: usize = 16_384;
@@ -63,6 +64,7 @@ impl Buffers {
 
     /// Takes a buffer back from CUPTI. One that is not ours is left alone.
     pub fn take_back(&self, memory: *mut u8, used: usize, count_records: impl FnOnce(&[u8]) -> usize) {
+        tripwire::pass("buffer callback");
         let is_it = |slot: &Slot| slot.lent_at.load(Acquire) != NOT_LENT && slot.memory.load(Relaxed) == memory;
         let Some(index) = self.used_slots().iter().position(is_it) else { return };
         let lent_at = self.slots[index].lent_at.load(Relaxed);
@@ -86,6 +88,7 @@ impl Buffers {
     /// CUPTI places a record in a buffer during the call that launches it (seen on 12.8, 13.0 and 13.5). So calls
     /// that ended before this time have nothing left in its hands.
     pub fn oldest_loan(&self) -> Time {
+        tripwire::pass("control thread");
         Time(self.used_slots().iter().map(|slot| slot.lent_at.load(Acquire)).min().unwrap_or(NOT_LENT))
     }
 

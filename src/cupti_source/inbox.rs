@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use super::names::Names;
 use crate::event::{Event, Member, NameId, Parent, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time};
-use crate::guest::os;
+use crate::guest::{os, tripwire};
 use crate::ledger::DropReason;
 
 /// A quarter of a second of the fastest launching, in 7 MiB. The worker empties it every few milliseconds.
@@ -100,6 +100,7 @@ impl Inbox {
 
     #[cold]
     fn introduce_thread(&self) {
+        tripwire::pass("call callback");
         THREAD.set(ThreadId(os::thread_id()));
         let name = os::thread_name();
         let name = NAMES.intern(name.split(|&byte| byte == 0).next().unwrap_or_default());

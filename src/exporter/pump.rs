@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use super::health::Health;
 use super::queue::{Next, Queue, Ticket};
 use super::sink::{Failure, FailureKind, Signal, Sink};
-use crate::guest::log;
+use crate::guest::{log, tripwire};
 
 pub struct Pump {
     signal: Signal,
@@ -52,6 +52,7 @@ impl Pump {
 
     /// Health hears first, so that the status is up to date when a flush returns.
     fn conclude(&self, ticket: Ticket, destination: &str, result: Result<(), Failure>) {
+        tripwire::pass("export thread");
         let presence = self.queue.presence();
         match &result {
             Err(failure) if !failure.kind.is_answer() => presence.unanswered(),

@@ -3,5 +3,6 @@
 mod environment;
 pub mod log;
 pub mod os;
+pub mod tripwire;
 
 pub use environment::Environment;

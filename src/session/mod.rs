@@ -1,5 +1,6 @@
 //! Tracing in a live process: starts the source, the worker and the exporter, and ends them on time.
 
+mod silence;
 mod worker;
 
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ use crate::cupti_source::error::SourceError;
 use crate::cupti_source::health::{self, Health};
 use crate::event::{Parent, Process, Time};
 use crate::exporter::Exporter;
-use crate::guest::{Environment, log, os};
+use crate::guest::{Environment, log, os, tripwire};
 use crate::ledger::Ledger;
 use crate::resource;
 use crate::settings::Settings;
@@ -51,6 +52,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(settings: Settings, environment: &Environment) -> Self {
+        tripwire::arm(environment);
         let (resource, parent) = (resource::detect(environment), inherited_parent(environment));
         Self {
             settings,

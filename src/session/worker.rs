@@ -4,9 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::silence::Silence;
 use super::{Plan, Session};
-use crate::cupti_source::Source;
-use crate::guest::log;
+use crate::cupti_source::{Source, health};
+use crate::event::{Event, SourceState, Time};
+use crate::guest::{log, tripwire};
+use crate::ledger::DropReason;
 use crate::pipeline::Pipeline;
 use crate::recording::{Recorder, RecordingError};
 use crate::summary::Summary;
@@ -19,22 +22,26 @@ pub struct Worker<'a> {
     session: &'a Session,
     pipeline: Pipeline,
     recorder: Option<Recorder>,
+    has_panicked: bool,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(plan: Plan, session: &'a Session) -> Self {
-        let pipeline = Pipeline::new(
-            &plan.process,
-            &plan.settings,
-            Arc::clone(&plan.ledger),
-            Rc::new(Arc::clone(&session.exporter)),
-        );
+        let pipeline = new_pipeline(&plan, session);
         let recorder = plan.settings.record.as_ref().map(|path| Recorder::append(path, &plan.process));
-        Self { recorder: recorder.and_then(|opened| opened.map_err(recording_failed).ok()), plan, session, pipeline }
+        let recorder = recorder.and_then(|opened| opened.map_err(recording_failed).ok());
+        Self { plan, session, pipeline, recorder, has_panicked: false }
     }
 
-    pub fn run(mut self, mut source: Source) -> Summary {
-        let (mut saved, mut flushed) = (Instant::now(), 0);
+    pub fn run(mut self, source: Source) -> Summary {
+        if health::contain(|| self.follow(source)).is_none() {
+            self.start_over_as_failed();
+        }
+        self.finish()
+    }
+
+    fn follow(&mut self, mut source: Source) {
+        let (mut saved, mut flushed, mut silence) = (Instant::now(), 0, Silence::default());
         self.save_summary(false);
         loop {
             // If the last flush is stuck inside CUPTI, what we already have must still go out.
@@ -45,10 +52,17 @@ impl<'a> Worker<'a> {
                     recording_failed(error);
                     self.recorder = None;
                 }
+                if silence.is_shown_by(&event) {
+                    log::warn(
+                        "kernels are launched but CUPTI gives us no records of them, so they are counted and not timed. \
+                         Another profiler in the process has probably taken CUPTI's buffers: run without it",
+                    );
+                }
                 self.pipeline.process(event);
             });
+            tripwire::pass("worker thread");
             if progress.ended {
-                return self.finish();
+                return self.pipeline.finish_spans();
             }
             if std::mem::replace(&mut flushed, progress.flush) != progress.flush {
                 self.session.update(|state| state.flushed = flushed);
@@ -60,11 +74,21 @@ impl<'a> Worker<'a> {
         }
     }
 
+    /// A pipeline that has panicked cannot be trusted. A new one has only the state and the ledger to report.
+    fn start_over_as_failed(&mut self) {
+        self.pipeline = new_pipeline(&self.plan, self.session);
+        self.pipeline.process(Event::State { time: self.plan.process.start, state: SourceState::Failed });
+        self.pipeline.process(Event::End { time: Time::now() });
+        self.has_panicked = true;
+    }
+
     /// The last metrics go after the last spans, so that they say how every record ended.
     fn finish(mut self) -> Summary {
         let (session, since) = (self.session, self.session.lock().stopping_since.unwrap_or_else(Instant::now));
-        self.pipeline.finish_spans();
         session.exporter.close_spans(session.deadline(since, 0.75));
+        if self.has_panicked {
+            self.plan.ledger.dropped(DropReason::Bug, self.plan.ledger.counts().unsettled());
+        }
         self.pipeline.collect_metrics();
         session.exporter.shutdown(session.deadline(since, 0.92));
         self.save_summary(true)
@@ -81,6 +105,10 @@ impl<'a> Worker<'a> {
         }
         summary
     }
+}
+
+fn new_pipeline(plan: &Plan, session: &Session) -> Pipeline {
+    Pipeline::new(&plan.process, &plan.settings, Arc::clone(&plan.ledger), Rc::new(Arc::clone(&session.exporter)))
 }
 
 fn recording_failed(error: RecordingError) {
