@@ -4,6 +4,8 @@
 mod collector;
 mod command;
 mod exporter;
+#[cfg(feature = "cli")]
+mod fuzz;
 mod headers;
 #[cfg(feature = "cli")]
 mod live;

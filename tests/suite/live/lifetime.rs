@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use cupti_otel::internal::summary::Anomaly;
 
 use crate::support::receiver::{Reply, Signal};
-use crate::support::telemetry::{SpanExt, tally};
-use crate::support::traced::{Program, counts, replay};
+use crate::support::telemetry::{Metrics, SpanExt, tally};
+use crate::support::traced::{Program, counts, replay, span_id};
 use crate::support::wait_until;
 
 /// Far more than any `shutdown_timeout` here, and far less than a wait that ignores it.
@@ -63,6 +63,19 @@ fn an_exit_handler_may_use_cuda_after_we_have_stopped() {
 }
 
 #[test]
+fn cuda_works_in_the_destructors_of_thread_locals_and_in_an_exit_handler_before_ours() {
+    let outcome = Program::scenario("cuda_in_destructors").trace();
+    assert_eq!(outcome.spans.kernels_by_owner(), counts(&[("", 1), (&span_id(1), 3)]));
+}
+
+#[test]
+fn exit_after_a_device_reset() {
+    for outcome in Program::on_each_release("exit_after_reset") {
+        assert_eq!((outcome.kernels(), outcome.anomalies()), (counts(&[("add", 3)]), vec![]));
+    }
+}
+
+#[test]
 fn a_flush_stuck_in_cupti_neither_holds_up_exit_nor_loses_the_calls() {
     let began = Instant::now();
     let outcome = Program::scenario("exit_with_flush_stuck").set("shutdown_timeout", "4s").trace();
@@ -81,13 +94,19 @@ fn a_stalled_collector_holds_up_neither_launches_nor_exit() {
 }
 
 #[test]
-fn a_sudden_end_leaves_spans_a_summary_and_a_recording() {
-    for (scenario, ending) in [("killed", (Some(libc::SIGKILL), None)), ("exit_at_once", (None, Some(5)))] {
+fn a_sudden_end_leaves_spans_metrics_a_summary_and_a_recording() {
+    for (scenario, ending) in [
+        ("killed", (Some(libc::SIGKILL), None)),
+        ("terminated", (Some(libc::SIGTERM), None)),
+        ("exit_at_once", (None, Some(5))),
+    ] {
         let recording = tempfile::NamedTempFile::new().unwrap();
         let recorded_kernels = || replay(recording.path()).0.of("kernel").len();
         let run = Program::scenario(scenario).set("record", recording.path()).start();
         wait_until("the summary has the work", || run.summaries().iter().any(|summary| summary.records.exported == 6));
         wait_until("the recording has the work", || recorded_kernels() == 3);
+        let launches = || Metrics::new(&run.receiver.metric_requests()).total("gpu.kernel.launches");
+        wait_until("the metrics have the work", || launches() == 3.0);
         let outcome = run.finish().silent();
         assert_eq!((outcome.status.signal(), outcome.status.code()), ending);
         assert_eq!((outcome.summary().ended, outcome.kernels(), recorded_kernels()), (false, counts(&[("add", 3)]), 3));

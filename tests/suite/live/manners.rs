@@ -11,6 +11,25 @@ fn a_warning_into_a_closed_pipe_kills_nothing() {
 }
 
 #[test]
+fn a_warning_onto_a_full_disk_kills_nothing() {
+    let outcome = Program::scenario("full_stderr").env("STAND_IN_OTHER_TOOL", "Nsight").trace();
+    assert_eq!((outcome.status.code(), outcome.state().as_str()), (Some(0), "other_tool"));
+}
+
+#[test]
+fn the_host_may_change_its_environment_all_the_time() {
+    let outcome = Program::scenario("setenv_in_a_loop").trace();
+    assert_eq!(outcome.kernels(), counts(&[("add", 21)]));
+}
+
+#[test]
+fn debug_logging_takes_no_lock_that_cupti_needs() {
+    let outcome = Program::scenario("many_threads").set("log_level", "debug").start().finish();
+    assert!(outcome.stderr.contains("using "), "{}", outcome.stderr);
+    assert_eq!(outcome.kernels(), counts(&[("add", 2560)]));
+}
+
+#[test]
 fn errno_is_kept() {
     assert_eq!(Program::scenario("errno_is_kept").trace().spans.named("cudaLaunchKernel").len(), 3);
 }

@@ -23,6 +23,13 @@ use std::time::{Duration, Instant};
 /// Only a hang takes this long, however busy the machine is.
 pub const HANG: Duration = Duration::from_secs(60);
 
+/// The seeds of a randomised test: this many, or what `variable` says, as a count or as `first..end`.
+pub fn seeds(variable: &str, count: u64) -> std::ops::Range<u64> {
+    let Ok(text) = std::env::var(variable) else { return 0..count };
+    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 pub fn hang_deadline() -> Instant {
     Instant::now() + HANG
 }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::receiver::Receiver;
 use super::stand_in::{Cuda, built, succeed};
-use super::telemetry::{Metrics, Spans, tally};
+use super::telemetry::{Metrics, SpanExt, Spans, tally};
 use super::wait_until;
 
 pub const COMMAND: &str = env!("CARGO_BIN_EXE_cupti-otel");
@@ -164,7 +164,12 @@ impl Running {
         Summary::load_all(self.folder.path())
     }
 
-    fn read(&self, name: &str) -> String {
+    pub fn stderr(&self) -> String {
+        self.read("traced.err")
+    }
+
+    /// A file in the program's working folder.
+    pub fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.folder.path().join(name)).unwrap()).into_owned()
     }
 
@@ -242,6 +247,10 @@ impl Outcome {
             let seen: u64 = counts().map(|records| records.seen).sum();
             assert_eq!(self.metrics.total("cupti_otel.records"), seen as f64, "records in the metric");
         }
-        assert_eq!(self.spans.records(), counts().map(|records| records.exported).sum::<u64>(), "records received");
+        // A range in parts counts with its last part, and `auto` may keep one part and not another.
+        let (received, exported) = (self.spans.records(), counts().map(|records| records.exported).sum::<u64>());
+        let parts = self.spans.of("range").iter().filter(|range| range.attribute("gpu.range.part").is_some()).count();
+        let doubt = if counts().any(|records| records.aggregated > 0) { parts as u64 } else { 0 };
+        assert!(received.abs_diff(exported) <= doubt, "{received} records received, {exported} exported");
     }
 }

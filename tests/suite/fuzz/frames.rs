@@ -1,0 +1,50 @@
+//! Frames with right checksums around anything, made from the description in `docs/recording.md`.
+
+use std::rc::Rc;
+
+use cupti_otel::internal::recording::{Recording, RecordingError};
+use cupti_otel::internal::replay::Playback;
+use cupti_otel::internal::settings::Settings;
+use cupti_otel::internal::summary::Summary;
+
+use crate::support::collected::Collecting;
+
+pub const HEADER_BYTES: usize = 38;
+
+pub fn frame(process: u64, sequence: u32, payload: &[u8]) -> Vec<u8> {
+    let (process, time, length) = (process.to_le_bytes(), [0; 8], (payload.len() as u32).to_le_bytes());
+    let header = [b"\x89CUOTEL\n\x01\x00", &process[..], &time, &sequence.to_le_bytes(), &length].concat();
+    let mut checksum = flate2::Crc::new();
+    checksum.update(&header);
+    checksum.update(payload);
+    [&header, &checksum.sum().to_le_bytes()[..], payload].concat()
+}
+
+pub fn pack(events: &[u8]) -> Vec<u8> {
+    zstd::bulk::compress(events, 1).unwrap()
+}
+
+/// The unpacked payload of each frame of a whole recording.
+pub fn payloads(mut file: &[u8]) -> Vec<Vec<u8>> {
+    let next = || {
+        let (header, rest) = file.split_first_chunk::<HEADER_BYTES>()?;
+        let payload;
+        (payload, file) = rest.split_at(u32::from_le_bytes(header[30..34].try_into().unwrap()) as usize);
+        Some(zstd::decode_all(payload).unwrap())
+    };
+    std::iter::from_fn(next).collect()
+}
+
+/// What `replay` does, with a sink that checks each request in the place of a collector.
+pub fn play(file: Vec<u8>, settings: &Settings, shift: i64) -> Result<Vec<Summary>, RecordingError> {
+    let mut recording = Recording::from_bytes("fuzzed", file)?;
+    let processes = recording.processes.clone();
+    let play_one = |recorded| {
+        let sink = Rc::<Collecting>::default();
+        let start = |process: &_| sink.pipeline(process, settings);
+        let Playback { mut pipeline, ended } = Playback::run((&mut recording, &recorded), shift, start, |_| ())?;
+        pipeline.collect_metrics();
+        Ok(Summary { ended, ..pipeline.summary() })
+    };
+    processes.into_iter().map(play_one).collect()
+}

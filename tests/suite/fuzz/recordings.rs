@@ -1,0 +1,90 @@
+//! Recordings that are wrong with their checksums right, through the reader, the pipeline and the summary.
+
+use std::fs;
+
+use cupti_otel::internal::event::{Call, CallKind, Event, Op, Process, Watermark};
+use cupti_otel::internal::recording::Recorder;
+use cupti_otel::internal::settings::{Mode, Settings, Temporality};
+use cupti_otel::internal::summary::Summary;
+use cupti_otel::internal::summary::render::render;
+use fastrand::Rng;
+use serde::Deserialize;
+
+use super::arbitrary::Arbitrary;
+use super::frames::{frame, pack, payloads, play};
+use super::{for_each_seed, mutate};
+use crate::real_data::TOUR;
+use crate::support::collected::in_mode;
+
+fn any_settings(rng: &mut Rng) -> Settings {
+    let mut settings = in_mode(if rng.bool() { Mode::Full } else { Mode::Auto });
+    if rng.bool() {
+        (settings.pipeline.max_spans_per_trace, settings.pipeline.max_kernel_series) = (16, 2);
+        settings.pipeline.temporality = Temporality::Delta;
+    }
+    settings
+}
+
+fn check_rendering(summaries: &[Summary]) {
+    let mut summaries = summaries.to_vec();
+    summaries.iter_mut().for_each(|summary| summary.export.endpoint = Some("http://collector".to_owned()));
+    let text = render(&summaries);
+    assert!(text.chars().all(|character| character == '\n' || !character.is_control()), "{text:?}");
+}
+
+/// Every kind of event, and most often those that make spans.
+fn any_event(source: &mut Arbitrary) -> Event {
+    match source.rng.u8(..10) {
+        0 => Event::Call(Call { kind: CallKind::Kernel, error: None, ..Call::deserialize(source).unwrap() }),
+        1 => Event::Call(Call::deserialize(source).unwrap()),
+        2 | 3 => Event::Op(Op::deserialize(source).unwrap()),
+        4 => Event::Watermark(Watermark::deserialize(source).unwrap()),
+        _ => Event::deserialize(source).unwrap(),
+    }
+}
+
+#[test]
+fn any_events_in_any_order_are_all_accounted_for() {
+    for_each_seed(100, |rng| {
+        let (settings, file) = (any_settings(rng), tempfile::NamedTempFile::new().unwrap());
+        let shift = rng.choice([0, 0, 0, 1 << 40, i64::MIN, i64::MAX]).unwrap();
+        let mut source = Arbitrary { rarity: rng.choice([2, 8, 64, 1000]).unwrap(), now: 1 << 60, rng };
+        let mut recorder = Recorder::append(file.path(), &Process::deserialize(&mut source).unwrap()).unwrap();
+        let mut lost = 0_u64;
+        for _ in 0..source.rng.usize(..400) {
+            let event = any_event(&mut source);
+            lost = lost.saturating_add(if let Event::Lost { records, .. } = event { records } else { 0 });
+            recorder.record(&event).unwrap();
+        }
+        recorder.record(&Event::Flush).unwrap();
+        let summaries = play(fs::read(&file).unwrap(), &settings, shift).unwrap();
+        check_rendering(&summaries);
+        let records = &summaries[0].records;
+        let (unsettled, has_wrapped) = (records.unsettled(), lost > u64::MAX / 2);
+        assert!(has_wrapped || unsettled == 0, "{records:?}");
+        assert!(has_wrapped || records.exported + records.aggregated + lost == records.seen, "{records:?}");
+    });
+}
+
+#[test]
+fn a_real_recording_with_any_bytes_changed_is_played_or_refused_in_one_line() {
+    let whole = payloads(&fs::read(TOUR).unwrap());
+    for_each_seed(200, |rng| {
+        let (chosen, layer, mut file) = (rng.usize(..whole.len()), rng.u8(..6), Vec::new());
+        for (index, events) in whole.iter().enumerate() {
+            let mut at_layer = |layers: std::ops::Range<u8>, mut bytes| {
+                if index == chosen && layers.contains(&layer) {
+                    mutate(&mut bytes, rng);
+                }
+                bytes
+            };
+            let payload = pack(&at_layer(0..4, events.clone()));
+            let framed = frame(1, index as u32, &at_layer(4..5, payload));
+            file.extend(at_layer(5..6, framed));
+        }
+        match play(file, &any_settings(rng), 0) {
+            Ok(summaries) => check_rendering(&summaries),
+            Err(error) => assert!(error.to_string().starts_with("fuzzed ") && !error.to_string().contains('\n')),
+        }
+    });
+}

@@ -1,0 +1,28 @@
+//! A panic anywhere is one line, and the program runs on. Only a debug build can be made to panic.
+
+use cupti_otel::internal::event::SourceState;
+use cupti_otel::internal::summary::Summary;
+
+use crate::support::receiver::{Reply, Signal};
+use crate::support::traced::Program;
+
+const PLACE: &str = "CUPTI_OTEL_INTERNAL_PANIC";
+
+#[test]
+fn in_a_callback_or_a_thread_it_stops_tracing_and_gives_cupti_up() {
+    for place in ["call callback", "buffer callback", "control thread", "worker thread"] {
+        let outcome = Program::scenario("work_until_tracing_stops").env(PLACE, place).start().finish();
+        let outcome = outcome.said_once(&format!("a bug in cupti-otel (tripped in the {place})"));
+        let Summary { state, ended, .. } = *outcome.summary();
+        assert_eq!((outcome.state().as_str(), state, ended), ("failed", SourceState::Failed, true), "{place}");
+    }
+}
+
+#[test]
+fn in_the_export_thread_it_stops_export_and_keeps_the_count() {
+    let program = Program::scenario("three_kernels").env(PLACE, "export thread").set("metrics", "false");
+    // The request whose answer sets off the panic is not counted as exported, so it must not be kept.
+    program.receiver.always(Signal::Traces, Reply::HangUp);
+    let outcome = program.start().finish().said_once("export has stopped after an internal error");
+    assert_eq!(outcome.summary().records.dropped_total(), 7);
+}
