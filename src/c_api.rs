@@ -87,7 +87,10 @@ extern "C" fn thread_context() -> *mut ThreadContext {
 }
 
 extern "C" fn set_collecting(on: c_int) {
-    health::guard(|| collection::set(on != 0));
+    health::guard(|| {
+        crate::cupti_source::watch_for_fork();
+        collection::set(on != 0);
+    });
 }
 
 extern "C" fn flush(timeout_ms: u32) -> c_int {

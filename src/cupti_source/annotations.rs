@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::inbox::{Inbox, MOST_MEMBERS, Note};
-use super::{HAS_THREADS, collection, thread_context};
+use super::{HAS_STARTED, collection, thread_context};
 use crate::event::{Event, Member, Parent, StepId, Time};
 
 static STEPS: AtomicU32 = AtomicU32::new(0);
 
 /// Zero if we are paused. A step before CUDA starts counts, since it may be the one that starts it.
 pub fn start_step(name: &[u8], members: impl Iterator<Item = Member>) -> StepId {
-    if HAS_THREADS.load(Ordering::Acquire) && !collection::is_on() {
+    if HAS_STARTED.load(Ordering::Acquire) && !collection::is_on() {
         return StepId(0);
     }
     super::watch_for_fork();
@@ -40,7 +40,7 @@ pub fn end_request(request: Parent) {
 
 /// Before CUDA starts there is nothing on a GPU to differentiate.
 pub fn backward(starts: bool) {
-    if HAS_THREADS.load(Ordering::Acquire) {
+    if HAS_STARTED.load(Ordering::Acquire) {
         let inbox = Inbox::get();
         let (thread, (parent, step)) = (inbox.thread(), thread_context::current());
         inbox.post(if starts { Event::BackwardStart { thread, parent, step } } else { Event::BackwardEnd { thread } });

@@ -49,6 +49,10 @@ fn request<T>(change: impl FnOnce(&mut Requests) -> T) -> T {
     result
 }
 
+pub fn is_locked() -> bool {
+    REQUESTS.try_lock().is_err()
+}
+
 pub fn configure(start: &Start) {
     START.get_or_init(|| start.clone());
 }

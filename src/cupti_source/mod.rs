@@ -25,9 +25,9 @@ pub mod names;
 pub mod nvtx;
 pub mod thread_context;
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{LazyLock, Once};
 use std::time::Duration;
 
 use self::buffers::Buffers;
@@ -49,7 +49,7 @@ use crate::settings::SourceSettings;
 const BUSY_SLEEP: Duration = Duration::from_millis(10);
 const IDLE_SLEEP: Duration = Duration::from_millis(40);
 
-static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 /// How far a poll has got.
 #[derive(Clone, Copy, Default)]
@@ -67,6 +67,8 @@ pub struct Attachment {
 
 impl Attachment {
     pub fn new(settings: &SourceSettings, environment: &Environment) -> Result<Self, SourceError> {
+        HAS_STARTED.store(true, Ordering::Release);
+        watch_for_fork();
         collection::configure(&settings.start);
         let driver = Driver::load()?;
         let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
@@ -85,8 +87,6 @@ impl Attachment {
     }
 
     pub fn start(self, start: Time) -> Result<Source, SourceError> {
-        watch_for_fork();
-        HAS_THREADS.store(true, Ordering::Release);
         let Self { control, driver } = self;
         let hooks = HOOKS.get().filter(|_| driver.is_some());
         let mut clock = Clock::new(start);
@@ -187,10 +187,12 @@ fn lost(reason: DropReason, records: u64, take: &mut impl FnMut(Event)) {
     }
 }
 
-/// A child forked after our threads started is inert. One forked before that starts afresh if it uses CUDA.
+/// A child forked once CUDA has begun to start is inert, and so is one forked while another thread held a lock of ours.
+/// Any other starts afresh if it uses CUDA.
 pub fn watch_for_fork() {
     extern "C" fn in_child() {
-        if HAS_THREADS.load(Ordering::Acquire) {
+        let is_locked = || NAMES.is_locked() || collection::is_locked() || nvtx::is_locked();
+        if HAS_STARTED.load(Ordering::Acquire) || !WATCHING.is_completed() || is_locked() {
             health::worsen(Health::Forked);
         }
         Inbox::abandon();
@@ -198,6 +200,10 @@ pub fn watch_for_fork() {
     }
     static WATCHING: Once = Once::new();
     let (before, in_parent) = (foreign_context::take_turn, foreign_context::end_turn);
-    // SAFETY: the handlers only touch atomics, the clock and a plain thread-local.
-    WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    WATCHING.call_once(|| {
+        // SAFETY: the handlers only touch atomics, the clock and a plain thread-local.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        // So that a child can tell whether the names were half made.
+        LazyLock::force(&NAMES);
+    });
 }

@@ -92,6 +92,10 @@ impl Names {
         NameId(id)
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.fresh.try_lock().is_err()
+    }
+
     /// The definitions of every id handed out since the last call.
     pub fn take_fresh(&self) -> Vec<Event> {
         std::mem::take(&mut self.fresh.lock().unwrap_or_else(PoisonError::into_inner).events)

@@ -57,6 +57,10 @@ thread_local! {
 static RANGES: AtomicU64 = AtomicU64::new(1);
 static REGISTERED: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
 
+pub fn is_locked() -> bool {
+    REGISTERED.try_lock().is_err()
+}
+
 /// Fills in one copy of NVTX's function table. Each library that includes NVTX's headers has its own.
 ///
 /// # Safety

@@ -81,6 +81,24 @@ static void *act_for_ever(void *seed) {
   return NULL;
 }
 
+static void take_locks(void) {
+  nvtx.register_a(NULL, "registered");
+  cupti_otel_resume();
+}
+
+static void *take_locks_for_ever(void *unused) {
+  for (;;) take_locks();
+  return unused;
+}
+
+SCENARIO(fork_while_locks_are_held) {
+  pthread_t thread;
+  nvtx = load_nvtx();
+  take_locks();
+  OK(pthread_create(&thread, NULL, take_locks_for_ever, NULL));
+  for (int count = 0; count < 50; count++) in_child(take_locks);
+}
+
 static void exit_with(int status) { exit(40 + status); }
 
 SCENARIO(stress) {

@@ -37,6 +37,11 @@ fn children_forked_before_the_start_are_processes_of_their_own() {
 }
 
 #[test]
+fn a_child_forked_before_the_start_never_waits_for_a_lock_that_another_thread_held() {
+    assert_eq!(Program::scenario("fork_while_locks_are_held").trace().stdout, "done\n");
+}
+
+#[test]
 fn exit_from_another_thread() {
     let outcome = Program::scenario("exit_from_thread").trace();
     assert_eq!((outcome.status.code(), outcome.kernels()), (Some(41), counts(&[("add", 3)])));
