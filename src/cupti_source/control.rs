@@ -63,6 +63,12 @@ impl Control {
     pub fn attach(hooks: &'static Hooks) -> Result<Self, SourceError> {
         let cupti = &hooks.cupti;
         let subscription = cupti.subscribe(callbacks::on_callback)?;
+        // A tool can take records without subscribing. A flush succeeds only once someone has registered buffers.
+        if cupti.flush(0).is_ok() {
+            _ = cupti.unsubscribe(subscription);
+            return Err(SourceError::OtherTool("a profiler in the program".to_owned()));
+        }
+        cupti.clear_last_error();
         let (owner, finder) = (Owner::take(Time::now()), Finder::default());
         let mut control = Self {
             hooks: Some((hooks, subscription)),
@@ -94,6 +100,7 @@ impl Control {
         if collection::is_on() {
             self.state = SourceState::Tracing;
         }
+        cupti.clear_last_error();
         profiler::mediate(&cupti.functions, subscription);
         Ok(())
     }
@@ -164,7 +171,14 @@ impl Control {
         self.owner.resign();
     }
 
+    /// After a panic CUPTI must still be given up, or it would go on filling buffers that nobody reads.
     pub fn run(mut self, ticks: &Sender<Tick>) {
+        if health::contain(|| self.keep_time(ticks)).is_none() {
+            self.detach_if_failed();
+        }
+    }
+
+    fn keep_time(&mut self, ticks: &Sender<Tick>) {
         let (mut flushed, mut flush) = (Instant::now(), 0);
         loop {
             let requests = self.owner.wait(FLUSH_INTERVAL.saturating_sub(flushed.elapsed()));

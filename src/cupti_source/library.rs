@@ -197,6 +197,12 @@ impl Cupti {
         unsafe { call!(self.cuptiActivityRegisterCallbacks(Some(requested), Some(completed))) }
     }
 
+    /// An error that we expected must not be there for the program's own profiler to find.
+    pub fn clear_last_error(&self) {
+        // SAFETY: takes no arguments.
+        unsafe { (self.functions.cuptiGetLastError)() };
+    }
+
     pub fn flush(&self, flags: u32) -> Result<(), SourceError> {
         // SAFETY: takes a plain integer.
         unsafe { call!(self.cuptiActivityFlushAll(flags)) }

@@ -18,7 +18,6 @@ mod traces;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::correlator::{Correlator, Release};
 use self::directory::Directory;
@@ -51,7 +50,6 @@ pub struct Pipeline {
     correlator: Correlator,
     outputs: Outputs,
     traces: Traces,
-    metric_interval: Duration,
     stall_after: Duration,
     /// When a stall was last reported, and when its earliest launch was made.
     stall: (Time, Time),
@@ -88,7 +86,6 @@ impl Pipeline {
                 ledger,
                 sink,
             },
-            metric_interval: settings.pipeline.metric_interval,
             stall_after: settings.pipeline.stall_after,
             stall: Default::default(),
             start: process.start,
@@ -201,7 +198,7 @@ impl Pipeline {
         let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
         self.look_for_stall(mark);
         self.traces.advance(released, &mut self.outputs);
-        if self.outputs.metrics.collected + self.metric_interval <= mark.now {
+        if self.outputs.metrics.is_due(mark.now) {
             self.collect_metrics();
         }
     }

@@ -18,6 +18,7 @@ typedef struct { unsigned x, y, z; } dim3;
 
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3, INFER_DIRECTION = 4 };
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_CONFIGURATION = 9, NOT_READY = 600 };
+enum { ILLEGAL_ADDRESS = 700 };
 
 /* Every kernel has 32 registers and 1 KiB of static shared memory, in a module of 4 KiB. The name may be null. */
 Kernel *stand_in_kernel(const char *name, uint64_t nanos);
@@ -34,6 +35,8 @@ void stand_in_drop_records(unsigned count);
 /* From now on CUPTI's clock counts three ticks a nanosecond, as after `torch.profiler`. */
 void stand_in_replace_clock(void);
 void stand_in_report_fatal_error(void);
+/* The running kernel hits an illegal address. */
+void stand_in_fault(void);
 /* The next flush never returns. */
 void stand_in_hang_flushes(void);
 unsigned stand_in_times_kernels_were_enabled(void);

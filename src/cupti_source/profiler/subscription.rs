@@ -98,8 +98,7 @@ fn set(functions: &Functions, callbacks: impl Iterator<Item = (u32, u32)>, on: b
 /// CUPTI refuses the ids that it does not have, which is no failure here.
 fn set_domains(functions: &Functions, domains: std::ops::Range<u32>, on: bool) -> u32 {
     set(functions, domains.flat_map(|domain| (1..MOST_IDS).map(move |id| (domain, id))), on);
-    // SAFETY: takes no arguments. It clears the refusals, which the profiler did not cause.
-    unsafe { (functions.cuptiGetLastError)() };
+    HOOKS.get().into_iter().for_each(|hooks| hooks.cupti.clear_last_error());
     0
 }
 

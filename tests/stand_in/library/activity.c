@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, INVALID_KIND = 21 };
+enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, INVALID_OPERATION = 7, INVALID_KIND = 21 };
 static const bool buffers_are_per_thread = CUPTI_VERSION >= 130000;
 
 typedef struct {
@@ -31,7 +31,7 @@ static void deliver(uint64_t writer, bool forced) {
   size_t kept = 0;
   uint64_t time = now();
   for (Buffer *buffer = buffers; buffer < buffers + buffer_count; buffer++) {
-    bool is_chosen = !writer || !buffer->writer || buffer->writer == writer, is_finished = buffer->finish <= time;
+    bool is_chosen = !writer || !buffer->writer || buffer->writer == writer, is_finished = buffer->finish <= time && !has_faulted;
     if (is_chosen && (is_finished || forced)) {
       for (size_t at = 0; !is_finished && at < buffer->used; at += record_bytes(buffer->memory + at))
         erase_times_after(buffer->memory + at, ticks_at(time));
@@ -128,6 +128,10 @@ int cuptiActivityDisable(uint32_t kind) {
   return set_kind(kind, false);
 }
 
+int cuptiActivityEnableContext(void) { misuse("records were enabled for one context"); }
+
+int cuptiActivityDisableContext(void) { misuse("records were disabled for one context"); }
+
 int cuptiActivitySetAttribute(uint32_t attribute, size_t *size, void *value) {
   TRY(refusal(__func__));
   if (attribute != ZEROED_BUFFERS || *size != 1) return CUPTI_INVALID_PARAMETER;
@@ -144,6 +148,7 @@ int cuptiActivityRegisterCallbacks(__typeof__(request) on_request, __typeof__(co
 
 int cuptiActivityFlushAll(uint32_t flags) {
   TRY(refusal(__func__));
+  if (!request) return INVALID_OPERATION;
   while (flushes_hang) pause();
   pthread_mutex_lock(&lock);
   deliver(0, flags & FORCED);

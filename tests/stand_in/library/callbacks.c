@@ -142,3 +142,19 @@ int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id)
   is_enabled[domain][id] = on;
   return 0;
 }
+
+int cuptiEnableDomain(uint32_t on, void *handle, uint32_t domain) {
+  for (uint32_t id = 1; id < IDS; id++) TRY(cuptiEnableCallback(on, handle, domain, id));
+  return 0;
+}
+
+int cuptiEnableAllDomains(uint32_t on, void *handle) {
+  for (uint32_t domain = 1; domain < DOMAINS; domain++) TRY(cuptiEnableDomain(on, handle, domain));
+  return 0;
+}
+
+int cuptiGetCallbackState(uint32_t *on, void *handle, uint32_t domain, uint32_t id) {
+  check_handle(handle);
+  *on = is_enabled[domain][id];
+  return 0;
+}

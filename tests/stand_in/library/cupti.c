@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <time.h>
 
-atomic_bool has_given_up;
+atomic_bool has_given_up, has_faulted;
 static _Atomic uint64_t clock_replaced_at;
 static const char *failing_function, *other_tool;
 
@@ -40,6 +40,10 @@ uint64_t ticks_at(uint64_t time) {
 }
 
 void stand_in_replace_clock(void) { clock_replaced_at = now(); }
+
+void stand_in_fault(void) { has_faulted = true; }
+
+int cuptiGetLastError(void) { return 0; }
 
 int cuptiGetVersion(uint32_t *version) {
   TRY(scripted_failure(__func__));

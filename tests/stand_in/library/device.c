@@ -141,6 +141,7 @@ int submit(Work work, Stream *stream) {
 }
 
 static int wait_until(uint64_t time) {
+  if (has_faulted) return ILLEGAL_ADDRESS;
   struct timespec until = {time / 1000000000, time % 1000000000};
   while (clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL) == EINTR) {}
   return 0;

@@ -160,3 +160,5 @@ int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags
 int cuGraphLaunch(Graph *executable, Stream *stream);
 int cuProfilerStart(void);
 int cuProfilerStop(void);
+/* After a device fault, only a forced flush returns anything. */
+extern atomic_bool has_faulted;

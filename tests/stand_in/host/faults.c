@@ -1,0 +1,31 @@
+/* Programs whose GPU work goes wrong. */
+#include "host.h"
+
+static void fault(void) {
+  launch("fine", 2);
+  OK(stand_in_launch(stand_in_kernel("guilty", 900 * MILLISECOND)));
+  stand_in_fault();
+  REQUIRE(cudaDeviceSynchronize() == ILLEGAL_ADDRESS);
+}
+
+SCENARIO(fault_then_exit) { fault(); }
+
+/* It makes no further call, and runs no exit handler. */
+SCENARIO(fault_then_die) {
+  fault();
+  wait_for_test();
+  _exit(134);
+}
+
+SCENARIO(out_of_memory) {
+  void *memory;
+  launch("fine", 2);
+  REQUIRE(cudaMalloc(&memory, (size_t)1 << 50) == OUT_OF_MEMORY);
+  wait_for_test();
+  _exit(1);
+}
+
+SCENARIO(endless_kernel) {
+  OK(stand_in_launch(stand_in_kernel("endless", 3600000ull * MILLISECOND)));
+  wait_for_test();
+}

@@ -1,0 +1,68 @@
+/* A profiler inside the program, which uses CUPTI as torch.profiler and JAX's do. */
+#include "host.h"
+
+enum { RUNTIME_DOMAIN = 2, MEMCPY = 1, MEMSET = 2, KERNEL = 10, FORCED = 1 };
+
+int cuptiSubscribe(void **handle, void *callback, void *user);
+int cuptiUnsubscribe(void *handle);
+int cuptiEnableDomain(uint32_t on, void *handle, uint32_t domain);
+int cuptiActivityRegisterCallbacks(void *lend, void *take_back);
+int cuptiActivityEnable(uint32_t kind);
+int cuptiActivityDisable(uint32_t kind);
+int cuptiActivityFlushAll(uint32_t flags);
+int cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, uint8_t **record);
+
+/* One function is bound when the program loads, one by dlsym, and the others at their first call. */
+static int (*const volatile enable)(uint32_t) = cuptiActivityEnable;
+static _Atomic int callbacks, records;
+
+static void on_callback(void *counter, uint32_t domain, uint32_t id, const void *data) {
+  REQUIRE(domain == RUNTIME_DOMAIN && id && data);
+  ++*(_Atomic int *)counter;
+}
+
+static void lend(uint8_t **memory, size_t *size, size_t *most_records) {
+  *size = 1 << 16, *most_records = 0;
+  *memory = memset(malloc(*size), 0xaa, *size);
+}
+
+static void take_back(void *context, uint32_t stream, uint8_t *memory, size_t size, size_t used) {
+  (void)context, (void)stream, (void)size;
+  for (uint8_t *record = NULL; !cuptiActivityGetNextRecord(memory, used, &record);) records++;
+  free(memory);
+}
+
+static void profile(int subscribes) {
+  int (*register_callbacks)(void *, void *) = dlsym(RTLD_DEFAULT, "cuptiActivityRegisterCallbacks");
+  const uint32_t kinds[] = {KERNEL, MEMCPY, MEMSET};
+  void *handle;
+  int device;
+  if (subscribes) OK(cuptiSubscribe(&handle, on_callback, &callbacks) || cuptiEnableDomain(1, handle, RUNTIME_DOMAIN));
+  OK(register_callbacks(lend, take_back));
+  for (int index = 0; index < 3; index++) OK(enable(kinds[index]));
+  launch("profiled", 1000);
+  OK(cudaGetDevice(&device) || cudaDeviceSynchronize());
+  for (int index = 0; index < 3; index++) OK(cuptiActivityDisable(kinds[index]));
+  OK(cuptiActivityFlushAll(FORCED));
+  if (subscribes) OK(cuptiEnableDomain(0, handle, RUNTIME_DOMAIN) || cuptiUnsubscribe(handle));
+  printf("%d callbacks, %d records\n", callbacks, records);
+}
+
+static void work_in_span(int number) {
+  enter_span(number);
+  launch("ours", 10 * number);
+  OK(cudaDeviceSynchronize());
+}
+
+SCENARIO(profiled_twice) {
+  work_in_span(1);
+  profile(1);
+  stand_in_replace_clock();
+  work_in_span(2);
+  profile(1);
+  work_in_span(3);
+}
+
+SCENARIO(profiled_from_the_start) { profile(1); }
+
+SCENARIO(recorded_from_the_start) { profile(0); }

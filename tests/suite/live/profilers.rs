@@ -1,0 +1,35 @@
+//! Other users of CUPTI see all that they would have seen without us.
+
+use crate::support::telemetry::SpanExt;
+use crate::support::traced::{Program, span_id};
+
+#[test]
+fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents() {
+    for outcome in Program::on_each_release("profiled_twice") {
+        assert_eq!(outcome.stdout, "2004 callbacks, 1000 records\n4008 callbacks, 2000 records\ndone\n");
+        assert_eq!(
+            outcome.spans.kernels_by_owner(),
+            (1..=3).map(|span| (span_id(span), 10 * usize::from(span))).collect()
+        );
+        assert!(outcome.spans.of("kernel").iter().all(|kernel| kernel.nanos().abs_diff(10_000) < 500));
+        assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["profiled"], 2000.0);
+        assert_eq!((outcome.anomalies(), outcome.state()), (Vec::new(), "tracing".to_owned()));
+        assert!(outcome.spans.named("cudaGetDevice").is_empty(), "the profiler's callbacks are not ours");
+    }
+}
+
+#[test]
+fn a_profiler_that_starts_before_cuda_keeps_cupti() {
+    for scenario in ["profiled_from_the_start", "recorded_from_the_start"] {
+        let outcome = Program::scenario(scenario).start().finish().said_once("is already using CUPTI");
+        assert!(outcome.stdout.contains(" 1000 records") && outcome.spans.all.is_empty());
+    }
+}
+
+#[test]
+fn we_stand_aside_under_nvidias_own_tools() {
+    let under = |program: Program| program.env("NV_COMPUTE_PROFILER_PERFWORKS_DIR", "/opt/ncu").start().finish();
+    for program in [Program::scenario("profiled_twice"), Program::scenario("profiled_twice").under_run(&[])] {
+        assert!(under(program).said_once("Nsight Compute").spans.all.is_empty());
+    }
+}
