@@ -18,6 +18,7 @@ mod traces;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::correlator::{Correlator, Release};
 use self::directory::Directory;
@@ -190,7 +191,7 @@ impl Pipeline {
         if mark.now + Duration::from_secs(1) < self.now {
             // The wall clock was set back, and nothing would fall due until it had caught up.
             self.traces.close_groups(&mut self.outputs);
-            self.outputs.metrics.collected = mark.now;
+            self.outputs.metrics.set_clock_back(mark.now);
         }
         (self.now, self.settled) = (mark.now, mark.settled);
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));

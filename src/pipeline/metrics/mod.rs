@@ -109,6 +109,10 @@ impl Metrics {
         self.device(device).kernels.offer(name, example);
     }
 
+    pub fn set_clock_back(&mut self, now: Time) {
+        self.collected = now;
+    }
+
     pub fn note(&mut self, anomaly: Anomaly, count: u64) {
         self.anomalies.entry(anomaly).or_default().add(count);
     }
