@@ -92,6 +92,11 @@ SCENARIO(two_rounds) {
   OK(cudaDeviceSynchronize());
 }
 
+SCENARIO(flood) {
+  launch("add", 20000);
+  wait_for_test();
+}
+
 SCENARIO(autotuning) {
   char name[32];
   for (int count = 0; count < 5000; count++) {

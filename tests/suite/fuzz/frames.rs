@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use cupti_otel::internal::event::Event;
 use cupti_otel::internal::recording::{Recording, RecordingError};
 use cupti_otel::internal::replay::Playback;
 use cupti_otel::internal::settings::Settings;
@@ -22,6 +23,10 @@ pub fn frame(process: u64, sequence: u32, payload: &[u8]) -> Vec<u8> {
 
 pub fn pack(events: &[u8]) -> Vec<u8> {
     zstd::bulk::compress(events, 1).unwrap()
+}
+
+pub fn of_events(events: &[Event]) -> Vec<u8> {
+    frame(1, 0, &pack(&events.iter().flat_map(|event| postcard::to_stdvec(event).unwrap()).collect::<Vec<_>>()))
 }
 
 /// The unpacked payload of each frame of a whole recording.

@@ -4,11 +4,7 @@ use cupti_otel::internal::event::{Event, NameId};
 use cupti_otel::internal::recording::Recording;
 use cupti_otel::internal::settings::Settings;
 
-use super::frames::{HEADER_BYTES, frame, pack, play};
-
-fn of_events(events: &[Event]) -> Vec<u8> {
-    frame(1, 0, &pack(&events.iter().flat_map(|event| postcard::to_stdvec(event).unwrap()).collect::<Vec<_>>()))
-}
+use super::frames::{HEADER_BYTES, frame, of_events, pack, play};
 
 #[test]
 fn each_is_refused_with_its_cause() {

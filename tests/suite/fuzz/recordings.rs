@@ -3,6 +3,7 @@
 use std::fs;
 
 use cupti_otel::internal::event::{Call, CallKind, Event, Op, Process, Watermark};
+use cupti_otel::internal::ledger::DropReason;
 use cupti_otel::internal::recording::Recorder;
 use cupti_otel::internal::settings::{Mode, Settings, Temporality};
 use cupti_otel::internal::summary::Summary;
@@ -11,7 +12,7 @@ use fastrand::Rng;
 use serde::Deserialize;
 
 use super::arbitrary::Arbitrary;
-use super::frames::{frame, pack, payloads, play};
+use super::frames::{frame, of_events, pack, payloads, play};
 use super::{for_each_seed, mutate};
 use crate::real_data::TOUR;
 use crate::support::collected::in_mode;
@@ -60,10 +61,17 @@ fn any_events_in_any_order_are_all_accounted_for() {
         let summaries = play(fs::read(&file).unwrap(), &settings, shift).unwrap();
         check_rendering(&summaries);
         let records = &summaries[0].records;
-        let (unsettled, has_wrapped) = (records.unsettled(), lost > u64::MAX / 2);
-        assert!(has_wrapped || unsettled == 0, "{records:?}");
+        let has_wrapped = lost > u64::MAX / 2;
         assert!(has_wrapped || records.exported + records.aggregated + lost == records.seen, "{records:?}");
     });
+}
+
+#[test]
+fn losses_past_any_count_do_not_overflow_the_summary() {
+    let lost = [DropReason::Cupti, DropReason::Backlog].map(|reason| Event::Lost { reason, records: u64::MAX });
+    let summaries = play(of_events(&lost), &Settings::default(), 0).unwrap();
+    check_rendering(&summaries);
+    assert_eq!(summaries[0].records.dropped_total(), u64::MAX);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use cupti_otel::internal::ledger::DropReason;
+use cupti_otel::internal::recording::Recording;
+use cupti_otel::internal::summary::Summary;
 use http::Version;
 use tonic::Code;
 
@@ -60,6 +62,27 @@ fn a_refusal_is_not_retried_and_counts_as_dropped() {
 }
 
 #[test]
+fn a_partial_rejection_counts_as_dropped() {
+    let program = program().under_run(&["--summary"]);
+    program.receiver.script(Signal::Traces, [Reply::Partial(1)]);
+    let said = program.start().finish().stderr;
+    assert!(said.contains("Dropped 1: the collector refused them"), "{said}");
+}
+
+#[test]
+fn in_an_outage_the_queue_keeps_to_its_size_and_the_totals_stay_whole() {
+    let mut program = Program::scenario("flood").set("queue_size", "4MiB");
+    program.receiver.stop();
+    let mut run = program.start();
+    let seen_all = |summary: &Summary| summary.devices.iter().any(|device| device.launches == 20_000);
+    wait_until("all the work is counted", || run.summaries().iter().any(seen_all));
+    run.receiver.restart();
+    let outcome = run.finish();
+    assert!((1..20_000).contains(&outcome.kernels()["add"]));
+    assert_eq!(outcome.metrics.total("gpu.kernel.launches"), 20_000.0);
+}
+
+#[test]
 fn an_outage_is_one_line_and_its_end_another() {
     let mut program = Program::scenario("two_rounds");
     program.receiver.stop();
@@ -109,7 +132,7 @@ fn headers_are_decoded_and_neither_logged_nor_recorded() {
     let headers = run.receiver.attempts(Signal::Traces).remove(0).headers;
     assert!(headers["authorization"] == "Basic hunter2==" && headers["tenant"] == "a,b", "{headers:?}");
     let outcome = run.finish();
-    let mut recording = cupti_otel::internal::recording::Recording::open(recording.path()).unwrap();
+    let mut recording = Recording::open(recording.path()).unwrap();
     let (process, mut kept) = (recording.processes[0].clone(), format!("{}{:?}", outcome.stderr, outcome.summaries));
     recording.events(&process, |event| kept += &format!("{event:?}"), |_| ()).unwrap();
     assert!(kept.contains("HTTP 503") && !kept.contains("hunter2"), "{kept}");

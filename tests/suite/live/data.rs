@@ -4,6 +4,7 @@ use prost::Message;
 
 use crate::support::telemetry::tally;
 use crate::support::traced::{Program, counts};
+use crate::support::wait_until;
 
 #[test]
 fn a_hot_kernel_gets_its_series_after_thousands_of_one_offs() {
@@ -28,7 +29,7 @@ fn ranges_past_the_depth_limit_are_counted_and_get_no_span() {
 fn much_work_under_an_inherited_traceparent_makes_no_large_trace_and_no_large_request() {
     let traceparent = format!("00-{}-{}-01", "ab".repeat(16), "cd".repeat(8));
     let run = Program::scenario("many_launches").env("TRACEPARENT", traceparent).start();
-    crate::support::wait_until("it has ended", || run.summaries().iter().any(|summary| summary.ended));
+    wait_until("it has ended", || run.summaries().iter().any(|summary| summary.ended));
     let largest_request = run.receiver.trace_requests().iter().map(Message::encoded_len).max().unwrap();
     let outcome = run.finish().silent();
     assert_eq!(outcome.kernels(), counts(&[("add", 5000)]));
