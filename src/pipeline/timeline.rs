@@ -28,6 +28,7 @@ impl Timeline {
     #[inline]
     pub fn add(&mut self, start: Time, end: Time) {
         match self.stretches.last_mut() {
+            _ if end < start => {}
             Some(last) if last.start <= start && start <= last.end && last.is_wholly_busy() => {
                 let longer = end.nanos_since(last.end);
                 (last.end, last.busy) = (last.end.max(end), last.busy.saturating_add(longer));
@@ -60,7 +61,7 @@ impl Timeline {
             let coarse = self.stretches.chunks(COARSENING).map(|run| Stretch {
                 start: run[0].start,
                 end: run[run.len() - 1].end,
-                busy: run.iter().map(|stretch| stretch.busy).sum(),
+                busy: run.iter().map(|stretch| stretch.busy).fold(0, u64::saturating_add),
             });
             self.stretches = coarse.chain(recent).collect();
         }
@@ -78,7 +79,7 @@ impl Timeline {
         });
         let Some(&(earliest, _)) = late.first() else { return };
         let touched = self.stretches.split_off(self.stretches.partition_point(|stretch| stretch.end <= earliest));
-        self.busy = self.busy.saturating_sub(touched.iter().map(|stretch| stretch.busy).sum());
+        self.busy = self.busy.saturating_sub(touched.iter().map(|stretch| stretch.busy).fold(0, u64::saturating_add));
         let mut touched = touched.into_iter();
         let mut next = touched.next();
         for (start, end) in late {
@@ -130,6 +131,25 @@ mod tests {
             }
             prop_assert_eq!(timeline.busy_nanos(), covered.iter().filter(|&&busy| busy).count() as u64);
         }
+    }
+
+    #[test]
+    fn a_reversed_interval_counts_for_nothing() {
+        let mut timeline = Timeline::default();
+        timeline.add(Time(0), Time(10));
+        timeline.add(Time(8), Time(2));
+        assert_eq!(timeline.busy_nanos(), 10);
+    }
+
+    #[test]
+    fn intervals_too_long_to_measure_do_not_overflow() {
+        let mut timeline = Timeline::default();
+        for (start, end) in [(i64::MIN, -1), (-1, i64::MAX), (-20, -10), (10, 20)] {
+            timeline.add(Time(start), Time(end));
+        }
+        timeline.busy_nanos();
+        timeline.add(Time(i64::MIN), Time(-30));
+        assert!(timeline.busy_nanos() >= i64::MAX as u64);
     }
 
     #[test]
