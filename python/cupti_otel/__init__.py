@@ -5,7 +5,7 @@ When the program is not being traced, everything here does nothing.
 """
 
 # Every Python process under `cupti-otel run` imports this package as it starts. So its modules import nothing heavy at
-# their top, not even `typing`. They are all read now, since their folder is gone once `run` ends.
+# their top, not even `typing`. They are all read now, since their folder is then taken off `sys.path`.
 from . import _abi, _hooks
 from ._step import request_finished, step
 
