@@ -27,7 +27,11 @@ impl BufferDecoder {
     ) {
         self.names.clear();
         let mut name_at = |address| *self.names.entry(address).or_insert_with(|| name_at(address));
-        events.extend(records.filter_map(|record| decode(record, &self.clock, &mut name_at)));
+        for record in records {
+            if let Some(event) = decode(record, &self.clock, &mut name_at) {
+                events.push(event);
+            }
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::item::{Item, Launch, Scope};
+use super::positions::{Positions, Window};
 use crate::event::{Call, CallKind, CorrelationId, Op, Time, Watermark};
 
 /// How long delivered work waits for an earlier call's.
@@ -45,7 +46,7 @@ pub struct Correlator {
     queue: VecDeque<Waiting>,
     /// The number of `queue`'s first item, counting from the start of the run.
     first: u64,
-    numbers: HashMap<CorrelationId, u64>,
+    positions: Positions,
     /// Calls that the others went past, and ops with no call.
     aside: HashMap<CorrelationId, Waiting>,
     ops: usize,
@@ -60,7 +61,7 @@ impl Correlator {
     /// A call takes any ops that it gets, though only some kinds wait for them.
     #[inline]
     pub fn push_call(&mut self, call: &Call, scope: Scope) {
-        self.numbers.insert(call.correlation, self.first + self.queue.len() as u64);
+        self.positions.insert(call.correlation, self.window());
         // Filled in where it lies, which saves copying it.
         self.queue.resize_with(self.queue.len() + 1, || Waiting { since: call.end, ..Waiting::orphan(self.now) });
         let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut() else { return };
@@ -81,8 +82,8 @@ impl Correlator {
     #[inline]
     pub fn attach(&mut self, op: Op) {
         let now = self.now;
-        let queued =
-            self.numbers.get(&op.correlation).and_then(|number| self.queue.get_mut((number - self.first) as usize));
+        let queued = self.positions.find(op.correlation, self.window()).and_then(|index| self.queue.get_mut(index));
+        let queued = queued.filter(|waiting| waiting.correlation() == Some(op.correlation));
         let waiting =
             queued.unwrap_or_else(|| self.aside.entry(op.correlation).or_insert_with(|| Waiting::orphan(now)));
         if let Item::Launch(launch) = &mut waiting.item {
@@ -119,6 +120,7 @@ impl Correlator {
         while !self.queue.is_empty() && (self.queue.len() > MOST_ITEMS / 2 || self.ops > MOST_OPS / 2) {
             self.release_front(&mut release);
         }
+        self.positions.prune(self.window());
         if self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2 {
             self.release_aside(|_| true, &mut release);
         }
@@ -134,6 +136,7 @@ impl Correlator {
     /// Releases what is ready. Returns the time up to which the program's order is out.
     pub fn advance(&mut self, mark: Watermark, mut release: impl Release) -> Time {
         self.now = mark.now;
+        self.positions.prune(self.window());
         self.release_aside(|waiting| waiting.is_done_aside(mark), &mut release);
         let long_delivered = |waiting: &Waiting| waiting.has_ops() && waiting.delivered + WAIT_FOR_ORDER < mark.now;
         // Worked out only if something is not complete, since it reads the whole queue.
@@ -167,7 +170,7 @@ impl Correlator {
     /// In place, because an item is large and most are not kept.
     #[inline]
     fn release_front(&mut self, release: &mut impl Release) {
-        self.forget_front();
+        self.first += 1;
         if let Some(front) = self.queue.front_mut() {
             front.release(&mut self.ops, release);
             self.queue.drain(..1);
@@ -175,7 +178,7 @@ impl Correlator {
     }
 
     fn set_front_aside(&mut self, release: &mut impl Release) {
-        self.forget_front();
+        self.first += 1;
         if let Some(front) = self.queue.pop_front()
             && let Some(mut displaced) = self.aside.insert(front.correlation().unwrap_or_default(), front)
         {
@@ -184,13 +187,8 @@ impl Correlator {
     }
 
     #[inline]
-    fn forget_front(&mut self) {
-        if let Some(correlation) = self.queue.front().and_then(Waiting::correlation)
-            && let Some(later) = self.numbers.remove(&correlation).filter(|&number| number != self.first)
-        {
-            self.numbers.insert(correlation, later);
-        }
-        self.first += 1;
+    fn window(&self) -> Window {
+        Window { first: self.first as u32, length: self.queue.len() }
     }
 
     fn release_aside(&mut self, is_done: impl Fn(&Waiting) -> bool, release: &mut impl Release) {

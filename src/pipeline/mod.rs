@@ -12,6 +12,7 @@ mod item;
 pub mod kernel_name;
 mod metrics;
 mod otlp;
+mod positions;
 mod scopes;
 mod timeline;
 mod traces;

@@ -3,6 +3,7 @@
 //! Our buffer callbacks stay registered throughout. They lend the profiler's buffers while it has the records, and
 //! return each buffer to its owner.
 
+use std::ffi::c_void;
 use std::mem;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
@@ -14,6 +15,7 @@ use crate::cupti_source::collection;
 use crate::cupti_source::library::Functions;
 
 const KINDS: usize = 256;
+const PER_THREAD_BUFFERS: u32 = 9;
 const INVALID_PARAMETER: u32 = 1;
 
 static IS_HANDED_OVER: AtomicBool = AtomicBool::new(false);
@@ -30,6 +32,7 @@ pub fn redirections(functions: &Functions) -> Vec<Redirection> {
         cuptiActivityDisable => disable,
         cuptiActivityEnableContext => enable_in_context,
         cuptiActivityDisableContext => disable_in_context,
+        cuptiActivitySetAttribute => set_attribute,
         cuptiActivityFlushAll => flush,
         cuptiFinalize => finalize,
     }
@@ -140,6 +143,13 @@ unsafe extern "C" fn disable(kind: u32) -> u32 {
 unsafe extern "C" fn disable_in_context(context: Context, kind: u32) -> u32 {
     // SAFETY: the profiler's own arguments.
     while_handed_over(|real| unsafe { (real.cuptiActivityDisableContext)(context, kind) }, || forget(kind))
+}
+
+/// `torch.profiler` switches per-thread buffers on and off. CUPTI forbids that while any records, here ours, are on.
+unsafe extern "C" fn set_attribute(attribute: u32, size: *mut usize, value: *mut c_void) -> u32 {
+    // SAFETY: the profiler's own arguments.
+    let real = |real: &Functions| unsafe { (real.cuptiActivitySetAttribute)(attribute, size, value) };
+    answer(real, |functions| if attribute == PER_THREAD_BUFFERS { 0 } else { real(functions) })
 }
 
 unsafe extern "C" fn flush(flags: u32) -> u32 {
