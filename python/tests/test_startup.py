@@ -98,7 +98,9 @@ def test_a_process_that_outlives_the_folder(tmp_path):
 @pytest.mark.parametrize("umask", ["077", "000"])
 def test_any_user_can_read_the_files_and_none_can_change_them(umask, tmp_path):
     listing = f'{sys.executable} -c "" && cd "$PYTHONPATH" && stat -c %a .. && find . -printf "%y %m\\n" | sort -u'
-    done = execute("sh", "-c", f'umask {umask}; exec "$@"', "sh", *RUN, "sh", "-c", listing, PYTHONPATH=None, TMPDIR=tmp_path)
+    done = execute(
+        "sh", "-c", f'umask {umask}; exec "$@"', "sh", *RUN, "sh", "-c", listing, PYTHONPATH=None, TMPDIR=tmp_path
+    )
     # Python's caches are the files that may be stricter.
     assert done.stdout.replace("f 600\n", "") == "711\nd 755\nf 644\n"
 

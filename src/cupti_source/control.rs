@@ -63,12 +63,10 @@ impl Control {
     pub fn attach(hooks: &'static Hooks) -> Result<Self, SourceError> {
         let cupti = &hooks.cupti;
         let subscription = cupti.subscribe(callbacks::on_callback)?;
-        // A tool can take records without subscribing. A flush succeeds only once someone has registered buffers.
-        if cupti.flush(0).is_ok() {
+        if profiler::came_first(cupti) {
             _ = cupti.unsubscribe(subscription);
             return Err(SourceError::OtherTool("a profiler in the program".to_owned()));
         }
-        cupti.clear_last_error();
         let (owner, finder) = (Owner::take(Time::now()), Finder::default());
         let mut control = Self {
             hooks: Some((hooks, subscription)),

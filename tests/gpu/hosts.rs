@@ -12,7 +12,8 @@ use crate::harness::{GPU, PROGRAMS, built, command, nvcc, scratch, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::{Metrics, SpanExt, Spans};
 
-static HOSTS: LazyLock<String> = LazyLock::new(|| nvcc("hosts", &[&format!("{PROGRAMS}/hosts.cu"), "-lcupti"]));
+static HOSTS: LazyLock<String> =
+    LazyLock::new(|| nvcc("hosts", &[&format!("{PROGRAMS}/hosts.cu"), "-lcupti", "-Xlinker=-z,lazy"]));
 
 struct Run {
     output: Output,

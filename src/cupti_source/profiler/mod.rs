@@ -10,13 +10,18 @@ pub mod subscription;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::callbacks::HOOKS;
-use super::library::{Functions, Subscription};
+use super::library::{Cupti, Functions, Subscription};
 use crate::guest::log;
 
 /// False once we have given CUPTI up. The profiler's calls then go straight through.
 static IS_MEDIATING: AtomicBool = AtomicBool::new(false);
 
 const NOT_INITIALIZED: u32 = 15;
+
+/// A program can take records without subscribing. By CUPTI's header, a flush fails until buffers are registered.
+pub fn came_first(cupti: &Cupti) -> bool {
+    redirect::program_has_bound(cupti.functions.cuptiActivityRegisterCallbacks as usize) && cupti.flush(0).is_ok()
+}
 
 /// Sends the process's calls of these functions to us from now on, however it finds them.
 pub fn mediate(functions: &Functions, subscription: Subscription) {

@@ -70,6 +70,12 @@ pub fn apply(redirections: &[Redirection]) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether the executable itself has this function bound, by a call or by being linked to bind at once.
+pub fn program_has_bound(function: usize) -> bool {
+    // SAFETY: the first module is the executable, which stays loaded, and each slot is an aligned word of it.
+    Module::all().first().is_some_and(|program| unsafe { program.slots().any(|place| place.read() == function) })
+}
+
 fn symbol_of(redirection: &Redirection) -> Option<*mut Elf64_Sym> {
     // SAFETY: the loader fills in both places, with pointers into libcupti.
     unsafe {
@@ -163,24 +169,27 @@ impl Module {
         }
     }
 
-    /// Changes each relocated word that holds one of the real functions' addresses.
-    unsafe fn rebind(&self, redirections: &[Redirection]) -> io::Result<()> {
-        // SAFETY: the tables are the loader's own, of three words an entry, and each names a place in the module.
-        unsafe {
+    /// The words that the loader binds to symbols. The module must be loaded.
+    unsafe fn slots(&self) -> impl Iterator<Item = *mut usize> {
+        // SAFETY: the tables are the loader's own, of three words an entry.
+        let table = move |(table, bytes, relative): (usize, usize, Option<usize>)| unsafe {
             let number = |tag| self.dynamic(tag).next().unwrap_or(0);
-            for (table, bytes, relative) in [(DT_JMPREL, DT_PLTRELSZ, 0), (DT_RELA, DT_RELASZ, number(DT_RELACOUNT))] {
-                let Some(table) = self.address(table) else { continue };
-                for [offset, ..] in
-                    slice::from_raw_parts(table as *const [usize; 3], number(bytes) / 24).iter().skip(relative)
-                {
-                    let place = (self.base + offset) as *mut usize;
-                    if place.is_aligned()
-                        && self.protection(place.addr()).is_some()
-                        && let Some(redirection) =
-                            redirections.iter().find(|redirection| redirection.real == place.read())
-                    {
-                        self.write(place, redirection.ours)?;
-                    }
+            let entries = slice::from_raw_parts(self.address(table)? as *const [usize; 3], number(bytes) / 24);
+            entries.get(relative.map_or(0, number)..)
+        };
+        let tables = [(DT_JMPREL, DT_PLTRELSZ, None), (DT_RELA, DT_RELASZ, Some(DT_RELACOUNT))];
+        let places =
+            tables.into_iter().filter_map(table).flatten().map(|[offset, ..]| (self.base + offset) as *mut usize);
+        places.filter(|place| place.is_aligned() && self.protection(place.addr()).is_some())
+    }
+
+    /// Changes each slot that holds one of the real functions' addresses. The module must be loaded.
+    unsafe fn rebind(&self, redirections: &[Redirection]) -> io::Result<()> {
+        // SAFETY: each slot is an aligned word of the module.
+        unsafe {
+            for place in self.slots() {
+                if let Some(redirection) = redirections.iter().find(|redirection| redirection.real == place.read()) {
+                    self.write(place, redirection.ours)?;
                 }
             }
         }

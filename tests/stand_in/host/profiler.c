@@ -8,7 +8,6 @@ int cuptiUnsubscribe(void *handle);
 int cuptiEnableDomain(uint32_t on, void *handle, uint32_t domain);
 int cuptiActivityRegisterCallbacks(void *lend, void *take_back);
 int cuptiActivityEnable(uint32_t kind);
-int cuptiActivityDisable(uint32_t kind);
 int cuptiActivityFlushAll(uint32_t flags);
 int cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, uint8_t **record);
 
@@ -33,16 +32,16 @@ static void take_back(void *context, uint32_t stream, uint8_t *memory, size_t si
 }
 
 static void profile(int subscribes) {
-  int (*register_callbacks)(void *, void *) = dlsym(RTLD_DEFAULT, "cuptiActivityRegisterCallbacks");
+  int (*disable)(uint32_t) = dlsym(RTLD_DEFAULT, "cuptiActivityDisable");
   const uint32_t kinds[] = {KERNEL, MEMCPY, MEMSET};
   void *handle;
   int device;
   if (subscribes) OK(cuptiSubscribe(&handle, on_callback, &callbacks) || cuptiEnableDomain(1, handle, RUNTIME_DOMAIN));
-  OK(register_callbacks(lend, take_back));
+  OK(cuptiActivityRegisterCallbacks(lend, take_back));
   for (int index = 0; index < 3; index++) OK(enable(kinds[index]));
   launch("profiled", 1000);
   OK(cudaGetDevice(&device) || cudaDeviceSynchronize());
-  for (int index = 0; index < 3; index++) OK(cuptiActivityDisable(kinds[index]));
+  for (int index = 0; index < 3; index++) OK(disable(kinds[index]));
   OK(cuptiActivityFlushAll(FORCED));
   if (subscribes) OK(cuptiEnableDomain(0, handle, RUNTIME_DOMAIN) || cuptiUnsubscribe(handle));
   printf("%d callbacks, %d records\n", callbacks, records);
