@@ -58,7 +58,7 @@ struct Laps {
 }
 
 impl Laps {
-    fn new(mode: Mode) -> Self {
+    fn new(mode: Mode, span_budget: u32) -> Self {
         let mut recording = Recording::open(Path::new("src/cli/demo/gpt2.rec")).unwrap();
         let (recorded, mut events) = (recording.processes[0].clone(), Vec::new());
         recording.events(&recorded, |event| events.push(event), |_| ()).unwrap();
@@ -70,7 +70,7 @@ impl Laps {
             other => !matches!(other, Event::State { .. } | Event::End { .. }),
         });
         let (mut settings, spans) = (Settings::default(), Rc::<SpanCounter>::default());
-        settings.pipeline.mode = mode;
+        (settings.pipeline.mode, settings.pipeline.span_budget) = (mode, span_budget);
         let pipeline = Pipeline::new(&process, &settings, Default::default(), spans.clone());
         let mut laps = Self { events, lap_nanos: recorded.end.0 - start.0, shift: 0, pipeline, spans };
         laps.run();
@@ -115,8 +115,12 @@ fn whole_worker(criterion: &mut Criterion) {
         }
     };
     let mut group = criterion.benchmark_group("records");
-    for (mode, name) in [(Mode::Auto, "decode, correlate, aggregate"), (Mode::Full, "the same, and encode them all")] {
-        let mut laps = Laps::new(mode);
+    for (mode, span_budget, name) in [
+        (Mode::Auto, 1, "decode, correlate, aggregate"),
+        (Mode::Auto, 2000, "and encode auto's spans"),
+        (Mode::Full, 1, "and encode every span"),
+    ] {
+        let mut laps = Laps::new(mode, span_budget);
         let ops = laps.count(|event| matches!(event, Event::Op(_)));
         group.throughput(Throughput::Elements(laps.records())).bench_function(name, |bencher| {
             bencher.iter_custom(|times| (0..times).map(|_| timed(|| decode(ops)) + laps.run()).sum());
@@ -126,7 +130,7 @@ fn whole_worker(criterion: &mut Criterion) {
 
 /// One trace's worth of training is correlated and grouped first. Only closing its group is timed.
 fn encoder(criterion: &mut Criterion) {
-    let mut laps = Laps::new(Mode::Full);
+    let mut laps = Laps::new(Mode::Full, 1);
     laps.pipeline.finish_spans();
     laps.spans.0.take();
     let chosen: HashSet<_> = calls(&laps.events).skip(1000).take(950).map(|call| call.correlation).collect();

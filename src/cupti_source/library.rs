@@ -37,7 +37,7 @@ macro_rules! functions {
         pub struct Functions { $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)* }
 
         impl Functions {
-            fn load(library: &Library) -> Result<Self, String> {
+            pub fn load(library: &Library) -> Result<Self, String> {
                 // SAFETY: the signatures are those of CUPTI's headers, unchanged since 12.0.
                 unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
             }

@@ -70,10 +70,10 @@ mod tests {
     #[test]
     fn ids_that_share_a_slot_are_both_found_until_they_leave() {
         let (mut positions, ids) = (Positions::default(), [5, 5 + SLOTS as u32, 6].map(CorrelationId));
-        let first = u32::MAX - 1;
+        let first = 10;
         ids.iter().enumerate().for_each(|(length, id)| positions.insert(*id, Window { first, length }));
         assert_eq!(ids.map(|id| positions.find(id, Window { first, length: 3 })), [Some(0), Some(1), Some(2)]);
-        let later = Window { first: 0, length: 1 };
+        let later = Window { first: 12, length: 1 };
         positions.prune(later);
         assert_eq!((ids.map(|id| positions.find(id, later)), positions.displaced.len()), ([None, None, Some(0)], 0));
     }

@@ -46,3 +46,26 @@ fn answer(real: impl Fn(&Functions) -> u32, ours: impl FnOnce(&Functions) -> u32
     let is_ours = IS_MEDIATING.load(Ordering::Acquire) && super::health::get() != super::health::Health::Forked;
     if is_ours { super::health::contain(|| ours(functions)).unwrap_or(NOT_INITIALIZED) } else { real(functions) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cupti_source::library::{open, symbol};
+
+    #[test]
+    #[ignore = "needs NVIDIA's libraries, which .ci/headers fetches"]
+    fn lookups_find_our_functions_in_every_release() {
+        let releases = std::fs::read_dir(std::env::var("CUPTI_OTEL_TEST_HEADERS").unwrap()).unwrap();
+        let check = |release: std::io::Result<std::fs::DirEntry>| {
+            let library = open(&release.unwrap().path().join("libcupti.so")).unwrap();
+            let functions = Functions::load(&library).unwrap();
+            let redirections = [subscription::redirections(&functions), activity::redirections(&functions)].concat();
+            redirect::apply(&redirections).unwrap();
+            for redirection in redirections {
+                // SAFETY: the address is only compared.
+                assert_eq!(unsafe { symbol::<usize>(&library, redirection.name) }, Ok(redirection.ours));
+            }
+        };
+        assert!(releases.map(check).count() >= 3);
+    }
+}
