@@ -65,7 +65,14 @@ fn check_attributes(spans: &Spans) {
     let mut failed: Vec<_> =
         failed.map(|span| format!("{} {}", span.name, span.attribute("error.type").unwrap())).collect();
     failed.sort();
-    assert_eq!(failed, ["cudaLaunchKernel cudaErrorInvalidValue", "cudaMalloc cudaErrorMemoryAllocation"]);
+    assert_eq!(
+        failed,
+        [
+            "cudaLaunchKernel cudaErrorInvalidValue",
+            "cudaMalloc cudaErrorMemoryAllocation",
+            "gpu work cudaErrorMemoryAllocation"
+        ]
+    );
 }
 
 fn check_metrics(spans: &Spans, metrics: &Metrics) {
