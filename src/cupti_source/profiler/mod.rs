@@ -18,9 +18,10 @@ static IS_MEDIATING: AtomicBool = AtomicBool::new(false);
 
 const NOT_INITIALIZED: u32 = 15;
 
-/// A program can take records without subscribing. By CUPTI's header, a flush fails until buffers are registered.
+/// A program can take records without subscribing, and CUPTI does not say so: a flush succeeds with no buffers
+/// registered (12.8, 13.0 and 13.5), whatever its header says. So we go by whether the program may have registered any.
 pub fn came_first(cupti: &Cupti) -> bool {
-    redirect::program_has_bound(cupti.functions.cuptiActivityRegisterCallbacks as usize) && cupti.flush(0).is_ok()
+    redirect::program_has_bound(cupti.functions.cuptiActivityRegisterCallbacks as usize)
 }
 
 /// Sends the process's calls of these functions to us from now on, however it finds them.

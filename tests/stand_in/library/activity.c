@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, INVALID_OPERATION = 7, INVALID_KIND = 21 };
+enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, INVALID_KIND = 21 };
 static const bool buffers_are_per_thread = CUPTI_VERSION >= 130000;
 
 typedef struct {
@@ -148,7 +148,6 @@ int cuptiActivityRegisterCallbacks(__typeof__(request) on_request, __typeof__(co
 
 int cuptiActivityFlushAll(uint32_t flags) {
   TRY(refusal(__func__));
-  if (!request) return INVALID_OPERATION;
   while (flushes_hang) pause();
   pthread_mutex_lock(&lock);
   deliver(0, flags & FORCED);
