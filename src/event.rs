@@ -303,6 +303,8 @@ pub struct Call {
     pub error: Option<CudaError>,
     /// The kernel that it launched.
     pub kernel: NameId,
+    /// Tells apart launches that take different times: a kernel's count of blocks, or the number of a replay's graph.
+    pub variant: u32,
     /// What it asked to copy, set or allocate.
     pub bytes: u64,
     pub direction: Direction,
@@ -419,6 +421,8 @@ pub enum Work {
     Kernel { name: NameId, shape: Shape },
     Memcpy { bytes: u64, direction: Direction, pageable: bool, peers: Option<[DeviceId; 2]> },
     Memset { bytes: u64 },
+    /// A whole replay whose nodes were not recorded. The device may have waited during part of it.
+    Graph,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

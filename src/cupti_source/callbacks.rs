@@ -178,6 +178,7 @@ impl Hooks {
             } else {
                 NameId::UNKNOWN
             },
+            variant: 0,
             bytes: call.bytes,
             direction: call.direction,
             module_bytes: call.module_bytes,

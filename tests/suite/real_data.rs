@@ -28,6 +28,7 @@ fn describe(op: &Op, names: &BTreeMap<u32, Box<str>>) -> String {
             ("memcpy", format!("{bytes} {}", BTreeMap::from(kinds)[&direction]))
         }
         Work::Memset { bytes } => ("memset", bytes.to_string()),
+        Work::Graph => panic!("no activity record stands for a whole replay"),
     };
     let Op { start, end, correlation, site, .. } = op;
     format!("{kind} {} {} {} {} {} {} {details}", correlation.0, start.0, end.0, site.device.0, site.stream, site.graph)

@@ -65,6 +65,7 @@ impl DeviceMetrics {
             }
             Work::Memcpy { bytes, direction, .. } => self.count_copy(direction, bytes, op.nanos()),
             Work::Memset { bytes } => self.set_bytes.add(bytes),
+            Work::Graph => {}
         }
     }
 

@@ -159,5 +159,6 @@ fn op_span(OpLook { work, site, timing, inferred }: OpLook, directory: &mut Dire
         Work::Memset { bytes } => {
             span(semconv::MEMSET_SPAN, common("memset", directory).count(semconv::MEMSET_SIZE, bytes))
         }
+        Work::Graph => span(semconv::GRAPH_SPAN, common("graph", directory)),
     }
 }

@@ -127,6 +127,7 @@ impl Totals {
             Work::Kernel { name, .. } => self.add_kernel(directory.kernel(name), op.nanos()),
             Work::Memcpy { bytes, .. } => self.add_copy(bytes),
             Work::Memset { .. } => self.memsets += 1,
+            Work::Graph => {}
         }
     }
 
