@@ -1,17 +1,20 @@
 // The worst case for a tracer: empty kernels back to back.
-// For each number on stdin it launches that many, waits for them and prints the nanoseconds that each took.
-#include <chrono>
+// As a library it is a workload. As a program it runs one kernel and prints when that ended, to time start-up.
 #include <cstdio>
+#include <ctime>
 
 __global__ void empty() {}
 
+extern "C" int storm(int launches) {
+  static cudaStream_t stream;
+  if (!stream && cudaStreamCreate(&stream)) return 1;
+  for (int i = 0; i < launches; i++) empty<<<1, 32, 0, stream>>>();
+  return cudaStreamSynchronize(stream) || cudaGetLastError();
+}
+
 int main() {
-  cudaStream_t stream;
-  if (cudaStreamCreate(&stream)) return 1;
-  for (int launches; scanf("%d", &launches) == 1; fflush(stdout)) {
-    auto began = std::chrono::steady_clock::now();
-    for (int i = 0; i < launches; i++) empty<<<1, 32, 0, stream>>>();
-    if (cudaStreamSynchronize(stream)) return 1;
-    printf("%.1f\n", std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count() / launches);
-  }
+  if (storm(1)) return 1;
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  printf("%ld.%09ld\n", now.tv_sec, now.tv_nsec);
 }

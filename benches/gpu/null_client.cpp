@@ -1,7 +1,9 @@
 // A CUPTI client that counts records and throws them away: the least that any CUPTI tool can cost.
-// Load it with CUDA_INJECTION64_PATH. FLOOR lists what to switch on, with commas:
+// Load it with CUDA_INJECTION64_PATH. FLOOR lists what to switch on, with commas. With none, it is attached and idle.
 //   gpu        kernel, memcpy and memset records
 //   launches   runtime and driver API records, for launches only
+//   graph      one record for each graph launch, in place of its nodes'
+//   callback   an empty callback on each runtime and driver launch
 #include <cupti.h>
 
 #include <atomic>
@@ -14,7 +16,13 @@
 namespace {
 
 constexpr size_t BUFFER_BYTES = 1 << 20;
-std::atomic<long> kernels, copies, memsets;
+constexpr CUpti_CallbackId DRIVER_LAUNCHES[] = {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel,
+                                                CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx,
+                                                CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch};
+constexpr CUpti_CallbackId RUNTIME_LAUNCHES[] = {CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000,
+                                                 CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernelExC_v11060,
+                                                 CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000};
+std::atomic<long> kernels, copies, memsets, graphs;
 std::mutex spare_lock;
 std::vector<uint8_t *> &spare = *new std::vector<uint8_t *>;  // Never destroyed: CUPTI calls back during exit.
 
@@ -33,6 +41,7 @@ void CUPTIAPI count(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
     if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) kernels++;
     if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) copies++;
     if (record->kind == CUPTI_ACTIVITY_KIND_MEMSET) memsets++;
+    if (record->kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE) graphs++;
   }
   memset(buffer, 0, used);
   std::lock_guard<std::mutex> held(spare_lock);
@@ -41,7 +50,8 @@ void CUPTIAPI count(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
 
 void finish() {
   cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-  fprintf(stderr, "floor: kernels=%ld memcpy=%ld memset=%ld\n", kernels.load(), copies.load(), memsets.load());
+  fprintf(stderr, "floor: kernels=%ld memcpy=%ld memset=%ld graphs=%ld\n", kernels.load(), copies.load(), memsets.load(),
+          graphs.load());
 }
 
 bool wanted(const char *word) { return getenv("FLOOR") && strstr(getenv("FLOOR"), word); }
@@ -58,13 +68,14 @@ extern "C" int InitializeInjection() {
   if (wanted("gpu"))
     for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
       CHECK(cuptiActivityEnable(kind));
+  if (wanted("graph")) CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_GRAPH_TRACE));
   if (wanted("launches")) {
-    for (auto id : {CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx,
-                    CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch})
-      CHECK(cuptiActivityEnableDriverApi(id, 1));
-    for (auto id : {CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernelExC_v11060,
-                    CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000})
-      CHECK(cuptiActivityEnableRuntimeApi(id, 1));
+    for (auto id : DRIVER_LAUNCHES) CHECK(cuptiActivityEnableDriverApi(id, 1));
+    for (auto id : RUNTIME_LAUNCHES) CHECK(cuptiActivityEnableRuntimeApi(id, 1));
+  }
+  if (wanted("callback")) {
+    for (auto id : DRIVER_LAUNCHES) CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id));
+    for (auto id : RUNTIME_LAUNCHES) CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API, id));
   }
   atexit(finish);
   return 1;

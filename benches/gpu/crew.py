@@ -1,0 +1,141 @@
+"""The variants' processes, from the outside. One that fails or hangs is dropped, and the rest go on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from variants import HERE, Tools, Variant
+
+LONGEST_SETTLING = 0.05
+LONGEST_EXIT = 5.0
+
+
+class Worker:
+    def __init__(self, variant: Variant, log: Path, on_failure: Callable[[str], None]) -> None:
+        self.variant, self.name, self.log, self.on_failure = variant, variant.name, log, on_failure
+        self.is_alive = True
+        self.pid = 0
+        self.process: subprocess.Popen[bytes] | None = None
+        self.connection: Connection | None = None
+        self.workloads: list[str] = []
+
+    def start(self, tools: Tools, endpoint: str, timeout: float) -> None:
+        address = str(tools.scratch / f"{self.name}.socket")
+        command, variables = tools.launch(self.variant, [sys.executable, str(HERE / "worker.py"), address], endpoint)
+        try:
+            with socket.socket(socket.AF_UNIX) as listener, self.log.open("w") as log:
+                listener.bind(address)
+                listener.listen()
+                listener.settimeout(0.1)
+                self.process = subprocess.Popen(
+                    command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                )
+                deadline = time.monotonic() + timeout
+                while not self.connection:
+                    if self.process.poll() is not None or time.monotonic() > deadline:
+                        raise OSError("it did not start")
+                    with contextlib.suppress(socket.timeout):
+                        self.connection = Connection(listener.accept()[0].detach())
+                self.pid = self.connection.recv()
+        except (OSError, EOFError) as error:
+            self.drop(str(error))
+
+    def ask(self, timeout: float, *request: object) -> Any:
+        """Returns `None` if the worker has been dropped."""
+        if not (self.is_alive and self.connection):
+            return None
+        try:
+            self.connection.send(request)
+            if self.connection.poll(timeout):
+                return self.connection.recv()
+            self.drop(f"no answer to {request} in {timeout:.0f} s")
+        except (OSError, EOFError):
+            self.drop(f"it died during {request}")
+        return None
+
+    def drop(self, why: str) -> None:
+        self.kill()
+        self.on_failure(f"{self.name} was dropped: {why}. Its output ends: {self.output()[-600:]!r}")
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace") if self.log.exists() else ""
+
+    def close(self) -> None:
+        if self.is_alive and self.connection and self.process:
+            self.connection.close()
+            # Nsight Systems' report is not worth the wait.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(1 if self.variant.tracer == "nsys" else LONGEST_EXIT)
+        self.kill()
+
+    def kill(self) -> None:
+        self.is_alive = False
+        if self.process and self.process.poll() is None:
+            # A tracer may have put the worker in a group of its own.
+            if self.pid and str(HERE / "worker.py") in self.read("cmdline"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGKILL)
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def read(self, name: str) -> str:
+        try:
+            return Path(f"/proc/{self.pid}/{name}").read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def threads(self) -> list[tuple[str, str, list[str]]]:
+        """Each thread's id, its name, and the fields of its `stat` from the state on."""
+        try:
+            ids = os.listdir(f"/proc/{self.pid}/task")
+        except OSError:
+            return []
+        parts = ((thread, *self.read(f"task/{thread}/stat").partition("(")[2].rpartition(")")) for thread in ids)
+        return [(thread, name, rest.split()) for thread, name, _, rest in parts if rest]
+
+    def settle(self) -> None:
+        """Waits for the work that a turn has left to the process's other threads."""
+        deadline = time.monotonic() + LONGEST_SETTLING
+        while any(fields[0] == "R" for _, _, fields in self.threads()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def our_cpu_seconds(self) -> float:
+        def seconds(thread: str, fields: list[str]) -> float:
+            exact = self.read(f"task/{thread}/schedstat").split()
+            return int(exact[0]) / 1e9 if exact else (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+        return sum(seconds(thread, fields) for thread, name, fields in self.threads() if name.startswith("cupti-otel"))
+
+    def resident_mib(self) -> float | None:
+        pages = self.read("statm").split()
+        return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20 if pages and self.is_alive else None
+
+
+def in_parallel(action: Callable[[Worker], object], workers: Iterable[Worker]) -> None:
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(action, workers))
+
+
+def reserve_core() -> list[int]:
+    """Keeps this process and its children off one core and its twin, so that only turns run there."""
+    cores = os.sched_getaffinity(0)
+    if len(cores) < 4:
+        return sorted(cores)
+    chosen = max(cores)
+    twins = {chosen}
+    with contextlib.suppress(OSError):
+        listed = Path(f"/sys/devices/system/cpu/cpu{chosen}/topology/thread_siblings_list").read_text()
+        twins |= {int(core) for core in listed.replace("-", ",").split(",")}
+    os.sched_setaffinity(0, cores - twins)
+    return [chosen]

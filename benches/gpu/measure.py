@@ -1,0 +1,103 @@
+"""The measurements of cost: time, our threads' CPU, memory and start-up. Each returns plain data."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import subprocess
+import time
+from collections.abc import Callable
+
+from crew import Worker, in_parallel
+from sink import Json, Sink
+from variants import TINY_PROGRAM, Tools, Variant
+
+LONGEST_TURN = 10.0
+CALIBRATION_SECONDS = 0.04
+MIX_SECONDS = 0.05
+
+
+def step_seconds(workers: list[Worker], workload: str) -> float | None:
+    """How long a step takes in the first worker that can say."""
+    for worker in workers:
+        for count in (4**power for power in range(10)):
+            if (seconds := worker.ask(LONGEST_TURN, "turn", workload, count)) is None:
+                break
+            if seconds >= CALIBRATION_SECONDS:
+                return float(seconds / count)
+    return None
+
+
+def idle_cpu(workers: list[Worker]) -> dict[str, float]:
+    """The share of a core that our threads take while the program does nothing."""
+    time.sleep(0.5)
+    before, began = [worker.our_cpu_seconds() for worker in workers], time.monotonic()
+    time.sleep(1)
+    return {w.name: (w.our_cpu_seconds() - cpu) / (time.monotonic() - began) for w, cpu in zip(workers, before)}
+
+
+def turns(workers: list[Worker], workload: str, steps: int, seconds: float, idle: dict[str, float]) -> Json:
+    """Rounds of one turn each, in shuffled order."""
+    for worker in workers:
+        worker.ask(LONGEST_TURN, "turn", workload, max(1, steps // 2))
+    times: dict[str, dict[int, float]] = {worker.name: {} for worker in workers}
+    before, began = [worker.our_cpu_seconds() for worker in workers], time.monotonic()
+    # If only rare variants were chosen, they take every turn.
+    stride = min(worker.variant.every for worker in workers)
+    for number in itertools.count(0, stride):
+        if time.monotonic() - began > seconds or not any(worker.is_alive for worker in workers):
+            break
+        for worker in random.sample(workers, len(workers)):
+            if number % worker.variant.every == 0 and (took := worker.ask(LONGEST_TURN, "turn", workload, steps)):
+                times[worker.name][number] = took
+                worker.settle()
+    # Until the last turn's records have been flushed and sent.
+    time.sleep(0.3)
+    cpu = {}
+    for worker, earlier in zip(workers, before):
+        if worker.variant.tracer == "ours" and worker.is_alive and (active := sum(times[worker.name].values())):
+            used, waiting = worker.our_cpu_seconds() - earlier, time.monotonic() - began - active
+            cpu[worker.name] = {"all": used / active, "active": (used - idle[worker.name] * waiting) / active}
+    resident = {worker.name: worker.resident_mib() for worker in workers}
+    return {"steps_a_turn": steps, "seconds": times, "cpu": cpu, "resident_mib": resident}
+
+
+def memory(workers: list[Worker], step_times: dict[str, float], seconds: float) -> Json:
+    """Resident memory after a tenth of some work and after all of it. The workers share the GPU meanwhile."""
+    counts = {name: max(1, round(MIX_SECONDS / step)) for name, step in step_times.items()}
+    lap = sum(counts[name] * step for name, step in step_times.items()) * len(workers)
+    laps = max(1, round(seconds / 10 / lap))
+    resident: Json = {worker.name: [] for worker in workers}
+    for share in (laps, 9 * laps):
+        timeout = LONGEST_TURN + 3 * lap * share
+        in_parallel(lambda worker: worker.ask(timeout, "mix", counts, share), workers)  # noqa: B023
+        time.sleep(0.3)
+        for worker in workers:
+            resident[worker.name].append(worker.resident_mib())
+    return {name: sizes for name, sizes in resident.items() if None not in sizes}
+
+
+def start_up(variants: list[Variant], tools: Tools, sink: Sink, seconds: float, note: Callable[[str], None]) -> Json:
+    """Seconds from starting a tiny program to the end of its first kernel, and to its exit."""
+    results: Json = {variant.name: {"first_kernel": {}, "exit": {}} for variant in variants}
+    deadline = time.monotonic() + seconds
+    for number in itertools.count():
+        if time.monotonic() > deadline or not results:
+            break
+        for variant in (variant for variant in random.sample(variants, len(variants)) if variant.name in results):
+            sender = f"start-{variant.name}-{number}"
+            command, variables = tools.launch(variant, [str(tools.built / TINY_PROGRAM)], sink.endpoint(sender))
+            limited, began = ["timeout", "-s", "KILL", str(LONGEST_TURN), *command], time.monotonic()
+            run = subprocess.run(limited, env=variables, capture_output=True, text=True)
+            ended = time.monotonic()
+            if variant.tracer == "ours":
+                was_traced = sink.received(sender)["requests"] > 0
+            else:
+                was_traced = variant.tracer != "null" or "floor:" in run.stderr
+            if run.returncode or not was_traced:
+                note(f"{variant.name} failed or traced nothing at start-up: {run.returncode}, {run.stderr[-600:]!r}")
+                del results[variant.name]
+                continue
+            results[variant.name]["first_kernel"][number] = float(run.stdout) - began
+            results[variant.name]["exit"][number] = ended - began
+    return results

@@ -1,0 +1,71 @@
+"""Results as Markdown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+import stats
+from sink import Json
+from targets import error, judge, milliseconds, percent, worst_kernel_error
+
+BASELINES = ("untraced", "null-idle", "null-recording")
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+    return f"## {title}\n\n" + "\n".join(lines) + "\n"
+
+
+def turns(workload: str, result: Json) -> str:
+    seconds, steps = result["seconds"], result["steps_a_turn"]
+
+    def row(name: str) -> list[object]:
+        over = [percent(stats.excess(seconds[name], seconds.get(base, {}))) * (base != name) for base in BASELINES]
+        cpu = "{active:.1%} ({all:.1%})".format(**result["cpu"][name]) if name in result["cpu"] else ""
+        resident = f"{result['resident_mib'][name]:.0f}" if result["resident_mib"][name] else ""
+        return [name, len(seconds[name]), f"{fmean(seconds[name].values()) / steps * 1e3:.3f}", *over, cpu, resident]
+
+    over = [f"Over {base}" for base in BASELINES]
+    header = ["", "Turns", "ms a step", *over, "Our threads (with waits)", "RSS, MiB"]
+    return table(f"{workload}, {steps} steps a turn", header, (row(name) for name in seconds if seconds[name]))
+
+
+def memory(result: Json) -> str:
+    floor = result.get("null-recording")
+    rows = (
+        [name, *(f"{size:.0f}" + (f" ({size - floor[at]:+.0f})" if floor else "") for at, size in enumerate(sizes))]
+        for name, sizes in result.items()
+    )
+    return table("Resident MiB (over null-recording)", ["", "Early", "After ten times as long"], rows)
+
+
+def start_up(result: Json) -> str:
+    def cells(name: str, until: str) -> list[str]:
+        added = stats.difference(result[name][until], result.get("null-recording", {}).get(until, {}))
+        return [f"{fmean(result[name][until].values()) * 1e3:.0f}", milliseconds(added) * (name != "null-recording")]
+
+    header = ["", "Runs", "ms to the first kernel", "Over null-recording", "ms to the exit", "Over null-recording"]
+    names = (name for name in result if result[name]["exit"])
+    rows = ([name, len(result[name]["exit"]), *cells(name, "first_kernel"), *cells(name, "exit")] for name in names)
+    return table("Start-up", header, rows)
+
+
+def accuracy(phases: list[Json]) -> str:
+    def row(phase: Json) -> list[object]:
+        counts = [f"{count:,.0f}" for count in phase["launches"]]
+        errors = [f"{error(phase['busy']):+.1%}", f"{worst_kernel_error(phase):+.1%}"]
+        rate = f"{phase['whole_steps'] / phase['seconds']:.1f}" if "seconds" in phase else ""
+        return [phase["workload"], *counts, *errors, f"{phase['measured'] / max(1, phase['launches'][0]):.2%}", rate]
+
+    header = ["", "Launches, auto", "Launches, full", "Busy", "Worst top kernel", "Measured", "Whole steps a second"]
+    top = phases[-1]["top_kernels"].items()
+    kernels = ([f"`{name[:70]}`", f"{pair[0]:.4f}", f"{pair[1]:.4f}", f"{error(pair):+.1%}"] for name, pair in top)
+    title = f"Top kernels, {phases[-1]['workload']}"
+    return "\n".join(
+        [table("auto against full", header, map(row, phases)), table(title, ["", "auto, s", "full, s", ""], kernels)]
+    )
+
+
+def targets(results: Json) -> str:
+    return table("Targets", ["", "Target", "Measured", "Verdict"], judge(results))

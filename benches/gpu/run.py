@@ -1,0 +1,226 @@
+"""What cupti-otel costs on a GPU, beside other tracers and against its targets. It needs nvcc and PyTorch.
+
+Hosts are noisy, so each variant is one long-lived process, and they take many short turns in shuffled order. Turns run
+on a core of their own, and each waits for the threads of the one before to go quiet.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import accuracy
+import measure
+import report
+import variants
+from crew import Worker, in_parallel, reserve_core
+from sink import Json, Sink
+from variants import HERE, KNOWN, Tools, Variant
+
+WORKLOADS = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
+PARTS = ["memory", "turns", "start-up", "accuracy"]
+ROOT = HERE.parent.parent
+
+
+def some_of(allowed: Iterable[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(allowed):
+            raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not one of {', '.join(allowed)}")
+        return text.split(",")
+
+    return parse
+
+
+def workload_seconds(text: str) -> dict[str, float]:
+    seconds = dict.fromkeys(WORKLOADS, 14.0)
+    for name, _, value in (item.rpartition("=") for item in text.split(",")):
+        seconds |= dict.fromkeys(some_of(WORKLOADS)(name) if name else WORKLOADS, float(value))
+    return seconds
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--parts", type=some_of(PARTS), default=",".join(PARTS), help="what to measure")
+    add("--variants", type=some_of(KNOWN), default=",".join(variants.DEFAULT), help="or pc-sampling")
+    add(
+        "--extra",
+        type=variants.parse_extra,
+        action="append",
+        default=[],
+        metavar="NAME=VARIABLE=VALUE,...",
+        help="one more variant: the null client if FLOOR is set, or else cupti-otel, which COMMAND may name",
+    )
+    add("--workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS), help="for turns and memory")
+    add("--seconds", type=workload_seconds, default="14", help="of turns for each workload, as in 10,eager=30")
+    add("--turn-seconds", type=float, default=0.06, help="of an untraced turn")
+    add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
+    add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
+    add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
+    add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS[1:5]), help="its phases")
+    add("--start-timeout", type=float, default=90, help="seconds for a variant to get ready")
+    add("--command", help="the cupti-otel to measure; without it, cargo builds one")
+    add("--nsys", default="nsys", help="Nsight Systems' command")
+    add("--build", type=Path, default=ROOT / "target/gpu-bench", help="the folder for native code")
+    add("--out", type=Path, default=ROOT / "target/gpu-bench/results", help="the folder for results and logs")
+    return parser.parse_args()
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, tools: Tools, sink: Sink) -> None:
+        self.options, self.tools, self.sink, self.began = options, tools, sink, time.monotonic()
+        self.results: Json = {"arguments": sys.argv[1:], "notes": [], "clock": {}, "received": {}}
+        self.results |= {"memory": {}, "turns": {}, "start_up": {}, "accuracy": []}
+        self.variants: list[Variant] = [KNOWN[name] for name in options.variants] + options.extra
+        self.timed = self.workers(self.variants if {"turns", "memory"} & set(options.parts) else [])
+        self.compared = self.workers([accuracy.AUTO, accuracy.FULL] if "accuracy" in options.parts else [])
+        self.step_seconds: dict[str, float] = {}
+        (options.out / "report.md").write_text("")
+
+    def workers(self, chosen: list[Variant]) -> list[Worker]:
+        return [Worker(variant, self.options.out / f"{variant.name}.log", self.note) for variant in chosen]
+
+    def note(self, text: str) -> None:
+        self.results["notes"].append(text)
+        self.show(f"**Note:** {text}\n")
+
+    def show(self, text: str) -> None:
+        print(text, flush=True)
+        with (self.options.out / "report.md").open("a") as file:
+            print(text, file=file)
+
+    def save(self, stage: str) -> None:
+        self.results["clock"][stage] = round(time.monotonic() - self.began, 1)
+        (self.options.out / "results.json").write_text(json.dumps(self.results))
+
+    def start(self, builds: list[subprocess.Popen[bytes]]) -> None:
+        timeout = self.options.start_timeout
+        in_parallel(lambda w: w.start(self.tools, self.sink.endpoint(w.name), timeout), self.timed + self.compared)
+        # CUDA starts, and loads the null client, only when a worker is told to prepare.
+        if any(build.wait() for build in builds):
+            self.note("nvcc failed")
+        in_parallel(self.prepare, self.timed + self.compared)
+        self.save("start")
+
+    def prepare(self, worker: Worker) -> None:
+        wanted = self.options.workloads if worker in self.timed else self.options.accuracy_workloads
+        wanted = list(dict.fromkeys(wanted))
+        worker.workloads = worker.ask(self.options.start_timeout, "prepare", wanted) or []
+        if not worker.is_alive:
+            return
+        if missing := set(wanted) - set(worker.workloads):
+            self.note(f"{worker.name} cannot run {', '.join(missing)}: {worker.output()[-600:]!r}")
+        tracer = worker.variant.tracer
+        if tracer == "torch":
+            worker.ask(self.options.start_timeout, "start_profiler")
+        # The driver says nothing when an injection fails, and an untraced process would win.
+        library = {"null": variants.NULL_CLIENT, "nsys": "Injection"}.get(tracer, "")
+        has_threads = tracer != "ours" or any(name == "cupti-otel-ctl" for _, name, _ in worker.threads())
+        if worker.is_alive and not (library in worker.read("maps") and has_threads):
+            worker.drop("its tracer is not running")
+
+    def able(self, workload: str) -> list[Worker]:
+        return [worker for worker in self.timed if worker.is_alive and workload in worker.workloads]
+
+    def calibrate(self) -> None:
+        for workload in self.options.workloads:
+            if seconds := measure.step_seconds(self.able(workload), workload):
+                self.step_seconds[workload] = seconds
+
+    def memory(self) -> None:
+        workers = [w for w in self.timed if w.is_alive and (w.variant.tracer == "ours" or w.name == "null-recording")]
+        shared = {name: step for name, step in self.step_seconds.items() if all(name in w.workloads for w in workers)}
+        if workers and shared:
+            self.results["memory"] = measure.memory(workers, shared, self.options.memory_seconds)
+            self.show(report.memory(self.results["memory"]))
+
+    def turns(self) -> None:
+        idle = measure.idle_cpu(self.timed)
+        for workload, step in self.step_seconds.items():
+            if workers := self.able(workload):
+                steps = max(1, round(self.options.turn_seconds / step))
+                result = measure.turns(workers, workload, steps, self.options.seconds[workload], idle)
+                self.results["turns"][workload] = result
+                self.save(workload)
+                self.show(report.turns(workload, result))
+        for worker in self.timed:
+            if worker.variant.tracer == "ours" and worker.is_alive:
+                received = self.results["received"][worker.name] = self.sink.received(worker.name)["bytes"]
+                if not received:
+                    self.note(f"the collector received nothing from {worker.name}")
+            elif "Exceeded max GPU buffer" in worker.output():
+                self.note(f"{worker.name} stopped recording on the way, so it looks cheaper than it is")
+
+    def start_up(self) -> None:
+        chosen = [v for v in self.variants if v.name != "full" and (v.tracer == "ours" or v.name == "null-recording")]
+        result = measure.start_up(chosen, self.tools, self.sink, self.options.start_up_seconds, self.note)
+        self.results["start_up"] = result
+        self.show(report.start_up(result))
+
+    def accuracy(self) -> None:
+        auto, full = self.compared
+        names = [name for name in self.options.accuracy_workloads if name in auto.workloads and name in full.workloads]
+        seconds = self.options.accuracy_seconds / max(1, len(names))
+        steps = {name: self.step_seconds.get(name) or measure.step_seconds([auto], name) for name in names}
+        if plan := [(name, max(1, round(seconds / step))) for name in names if (step := steps[name])]:
+            for phase in accuracy.phases(auto, full, self.sink, plan, seconds):
+                self.results["accuracy"].append(phase)
+                self.save(f"accuracy, {phase['workload']}")
+        if self.results["accuracy"]:
+            self.show(report.accuracy(self.results["accuracy"]))
+
+    def all(self, core: list[int]) -> None:
+        builds = variants.start_builds(self.options.build)
+        self.results["hardware"] = hardware()
+        self.show(f"# {self.results['hardware']}\n")
+        self.start(builds)
+        self.calibrate()
+        parts = {"memory": self.memory, "turns": self.turns, "start-up": self.start_up, "accuracy": self.accuracy}
+        for name, part in parts.items():
+            # Only for memory do the workers run at once.
+            if name == "turns":
+                in_parallel(lambda worker: worker.ask(measure.LONGEST_TURN, "pin", core), self.timed + self.compared)
+            if name in self.options.parts:
+                part()
+                self.save(name)
+
+
+def hardware() -> str:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    gpu = "No GPU"
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        gpu = subprocess.check_output(query, text=True, timeout=10).strip().replace(", ", ", driver ")
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{gpu}, {len(names)} cores of {names[0]}" if names else gpu
+
+
+def main() -> None:
+    options = parse_options()
+    if not options.command:
+        subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    core = reserve_core()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Sink()) as sink:
+        command = options.command or str(ROOT / "target/release/cupti-otel")
+        run = Run(options, Tools(command, options.nsys, options.build.resolve(), Path(scratch)), sink)
+        try:
+            run.all(core)
+        finally:
+            run.show(report.targets(run.results))
+            run.save("end")
+            in_parallel(Worker.close, run.timed + run.compared)
+    sys.exit(1 if run.results["notes"] else 0)
+
+
+if __name__ == "__main__":
+    main()

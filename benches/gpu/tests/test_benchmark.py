@@ -1,0 +1,93 @@
+"""The benchmark's arithmetic, and its harness on the stand-in CUDA."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import accuracy
+import stand_in
+import stats
+import targets
+import variants
+from harness import COMMAND
+
+HERE = Path(__file__).parent
+
+
+def rounds(values):
+    return dict(enumerate(values))
+
+
+def test_a_cost_in_rare_windows_is_seen():
+    assert stats.excess(rounds(([1.0] * 9 + [1.5]) * 10), rounds([1.0] * 100)).value == pytest.approx(0.05)
+
+
+def test_pairing_removes_the_hosts_drift():
+    drift = [1 + number / 10 for number in range(40)]
+    assert stats.excess(rounds(time * 1.02 for time in drift), rounds(drift)) == pytest.approx((0.02, 0.02, 0.02))
+
+
+def test_only_shared_rounds_count():
+    assert stats.difference({0: 3, 2: 3, 4: 3}, rounds([1, 50, 1, 50, 1])).value == 2
+    assert stats.difference({0: 3, 2: 3}, rounds([1, 1, 1])) is None
+
+
+def test_intervals_hold_the_truth_about_95_times_in_100():
+    noise = random.Random(1)
+    held = 0
+    for _ in range(100):
+        estimate = stats.excess(*(rounds(noise.gauss(mean, 0.05) for _ in range(30)) for mean in (1.02, 1)))
+        held += estimate.low <= 0.02 <= estimate.high
+    assert 88 <= held <= 99
+
+
+def test_a_verdict_needs_the_whole_interval():
+    verdicts = [stats.verdict(stats.Estimate(2, 1, 3), limit) for limit in (3, 2, 1, 0)]
+    assert verdicts == ["met", "unsure, under", "unsure, over", "MISSED"]
+
+
+def test_each_workload_is_held_to_its_own_baseline():
+    means = {"untraced": 1.0, "null-idle": 1.1, "auto": 1.11, "torch-profiler": 1.3}
+    times = {name: rounds([mean] * 5) for name, mean in means.items()}
+    assert [row[3] for row in targets.time_targets("train", times)] == ["MISSED"]
+    assert [row[3] for row in targets.time_targets("eager", times)] == ["met", "MISSED"]
+
+
+def test_a_step_is_whole_only_with_every_kernel():
+    launches = [[5, 9], [10, 2], [15, 1], [20, 2], [30, 3], [40, 3]]
+    assert accuracy.whole_steps([10, 20, 30, 40], launches, kernels=9) == 2
+
+
+def test_an_extra_variants_values_may_hold_commas():
+    variant = variants.parse_extra("both=FLOOR=gpu,graph,LD_PRELOAD=/a=b")
+    assert (variant.tracer, variant.variables) == ("null", {"FLOOR": "gpu,graph", "LD_PRELOAD": "/a=b"})
+    with pytest.raises(ValueError):
+        variants.parse_extra("auto=A=1")
+
+
+def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
+    stand_in.build(tmp_path)
+    for name in (variants.NULL_CLIENT, variants.STORM, variants.TINY_PROGRAM):
+        (tmp_path / name).touch()
+    options = f"""--command={COMMAND} --build={tmp_path} --out={tmp_path} --nsys=false --parts=memory,turns,accuracy
+        --variants=untraced,auto,nsys --extra=dies=BENCH_FAULT=die --extra=hangs=BENCH_FAULT=hang
+        --extra=absent=CUPTI_OTEL_ENABLED=false --workloads=eager --seconds=2 --memory-seconds=1
+        --accuracy-workloads=eager,train --accuracy-seconds=2"""
+    variables = {"BENCH_WORKLOADS": "stand_in_workloads", "PYTHONPATH": str(HERE), "LD_LIBRARY_PATH": str(tmp_path)}
+    run = subprocess.run([sys.executable, HERE.parent / "run.py", *options.split()], env=os.environ | variables)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert run.returncode == 1
+    assert sorted(note.split()[0] for note in results["notes"]) == ["absent", "dies", "hangs", "nsys"]
+    assert list(results["turns"]["eager"]["seconds"]) == ["untraced", "auto"]
+    assert results["turns"]["eager"]["cpu"]["auto"]["all"] > 0
+    assert list(results["memory"]) == ["auto"]
+    eager, train, both = results["accuracy"]
+    assert eager["launches"] == [2 * eager["steps"]] * 2
+    assert both["launches"] == [2 * (eager["steps"] + train["steps"])] * 2
+    assert eager["whole_steps"] > 0
+    assert "| auto against full | equal launches |" in (tmp_path / "report.md").read_text()

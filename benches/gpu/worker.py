@@ -1,0 +1,81 @@
+"""One variant's long-lived process. It holds every workload, and takes turns at them when it is told to."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import time
+import traceback
+from multiprocessing.connection import Client
+from typing import Any
+
+WARM_UP_STEPS = 2
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.workloads = importlib.import_module(os.environ.get("BENCH_WORKLOADS", "workloads"))
+        self.steps: dict[str, Any] = {}
+
+    def prepare(self, names: list[str]) -> list[str]:
+        """Returns the workloads that can run."""
+        self.workloads.synchronize()
+        for name in names:
+            try:
+                self.steps[name] = self.workloads.BUILDERS[name]()
+                self.turn(name, WARM_UP_STEPS)
+            except Exception:
+                traceback.print_exc()
+                self.steps.pop(name, None)
+        return list(self.steps)
+
+    def start_profiler(self) -> None:
+        self.profiler = self.workloads.start_profiler()
+
+    def turn(self, name: str, count: int) -> float:
+        """No step is left out of the time, since a tracer could spend its budget there."""
+        step = self.steps[name]
+        self.workloads.token_starts.clear()
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+        self.workloads.synchronize()
+        return time.perf_counter() - began
+
+    def marked_turn(self, name: str, count: int) -> list[int]:
+        """Returns when each step or token began and when the last ended, in Unix nanoseconds."""
+        step, starts = self.steps[name], []
+        self.workloads.token_starts.clear()
+        for _ in range(count):
+            starts.append(time.time_ns())
+            step()
+        self.workloads.synchronize()
+        return [*(self.workloads.token_starts or starts), time.time_ns()]
+
+    def mix(self, counts: dict[str, int], laps: int) -> None:
+        for _ in range(laps):
+            for name, count in counts.items():
+                self.turn(name, count)
+
+    def pin(self, cores: list[int]) -> None:
+        os.sched_setaffinity(0, cores)
+
+
+def main(address: str) -> None:
+    # Not stdin and stdout, which Nsight Systems does not pass through as they are.
+    connection = Client(address)
+    connection.send(os.getpid())
+    bench = Bench()
+    try:
+        while True:
+            method, *arguments = connection.recv()
+            connection.send(getattr(bench, method)(*arguments))
+    except EOFError:
+        if hasattr(bench, "profiler"):
+            # Stopping torch.profiler would take minutes.
+            os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,129 @@
+"""The work that is timed. Each workload is built by a function that returns its step. Weights are random."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+Step = Callable[[], object]
+
+LAUNCHES_A_STORM = 1000
+QUEUED_REPLAYS = 100
+TOKENS_GENERATED = 8
+WIDTH = 1024
+ON_DEVICE: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
+# When each token began, in Unix nanoseconds, for a workload whose step makes several.
+token_starts: list[int] = []
+
+
+def synchronize() -> None:
+    torch.cuda.synchronize()
+
+
+def synced(step: Step) -> Step:
+    return lambda: (step(), synchronize())
+
+
+def storm() -> Step:
+    launch = ctypes.CDLL(os.environ["BENCH_STORM"]).storm
+
+    def step() -> None:
+        if launch(LAUNCHES_A_STORM):
+            raise RuntimeError("an empty kernel failed")
+
+    return step
+
+
+def transformer() -> Any:
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, 0.0, batch_first=True, **ON_DEVICE) for _ in range(12))
+    return nn.Sequential(*layers)
+
+
+@functools.cache
+def decode() -> Step:
+    model, tokens = transformer(), torch.randn(8, 1, WIDTH, **ON_DEVICE)
+
+    def step() -> object:
+        with torch.no_grad():
+            return model(tokens)
+
+    return step
+
+
+@functools.cache
+def replay() -> Step:
+    synced(decode())()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        decode()()
+    step: Step = graph.replay
+    return step
+
+
+def graph_queued() -> Step:
+    launch, count = replay(), itertools.count(1)
+
+    def step() -> None:
+        launch()
+        if next(count) % QUEUED_REPLAYS == 0:
+            synchronize()
+
+    return step
+
+
+def train() -> Step:
+    model, batch = transformer(), torch.randn(24, 1024, WIDTH, **ON_DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> None:
+        hidden = batch
+        # Without checkpoints, the variants' activations would not fit on one GPU together.
+        for layer in model:
+            hidden = checkpoint(layer, hidden, use_reentrant=False, preserve_rng_state=False)
+        loss = hidden.float().square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return step
+
+
+def generate() -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2816, "num_hidden_layers": 12, "num_attention_heads": 16}
+    with torch.device(ON_DEVICE["device"]):
+        model = LlamaForCausalLM(LlamaConfig(**sizes)).to(ON_DEVICE["dtype"]).eval()
+        prompt = torch.randint(3, 30000, (4, 32))
+    model.register_forward_pre_hook(lambda *_: token_starts.append(time.time_ns()))
+    length = {"min_new_tokens": TOKENS_GENERATED, "max_new_tokens": TOKENS_GENERATED}
+    mask = torch.ones_like(prompt)
+    return synced(lambda: model.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **length))
+
+
+def start_profiler() -> object:
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    profiler.start()
+    return profiler
+
+
+BUILDERS: dict[str, Callable[[], Step]] = {
+    "storm": storm,
+    "eager": lambda: synced(decode()),
+    "graph-synced": lambda: synced(replay()),
+    "graph-queued": graph_queued,
+    "train": train,
+    "generate": generate,
+}
