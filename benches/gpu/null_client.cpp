@@ -4,6 +4,8 @@
 //   launches   runtime and driver API records, for launches only
 //   graph      one record for each graph launch, in place of its nodes'
 //   callback   an empty callback on each runtime and driver launch
+//   small      as gpu, with only the fields that cupti-otel reads: the user-defined records of CUPTI 13.3 and later
+// To use another release of CUPTI, put it in LD_PRELOAD.
 #include <cupti.h>
 
 #include <atomic>
@@ -12,6 +14,8 @@
 #include <cstring>
 #include <mutex>
 #include <vector>
+
+#include "small_records.h"
 
 namespace {
 
@@ -23,6 +27,7 @@ constexpr CUpti_CallbackId RUNTIME_LAUNCHES[] = {CUPTI_RUNTIME_TRACE_CBID_cudaLa
                                                  CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernelExC_v11060,
                                                  CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000};
 std::atomic<long> kernels, copies, memsets, graphs;
+CUpti_SubscriberHandle subscriber;
 std::mutex spare_lock;
 std::vector<uint8_t *> &spare = *new std::vector<uint8_t *>;  // Never destroyed: CUPTI calls back during exit.
 
@@ -36,8 +41,8 @@ void CUPTIAPI lend(uint8_t **buffer, size_t *size, size_t *most_records) {
   spare.pop_back();
 }
 
-void CUPTIAPI count(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
-  for (CUpti_Activity *record = nullptr; cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS;) {
+template <class Next> void count(uint8_t *buffer, size_t used, Next next) {
+  for (CUpti_Activity *record = nullptr; next(buffer, used, &record) == CUPTI_SUCCESS;) {
     if (record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) kernels++;
     if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) copies++;
     if (record->kind == CUPTI_ACTIVITY_KIND_MEMSET) memsets++;
@@ -46,6 +51,24 @@ void CUPTIAPI count(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
   memset(buffer, 0, used);
   std::lock_guard<std::mutex> held(spare_lock);
   spare.push_back(buffer);
+}
+
+void record_small() {
+  using namespace small_records;
+  uint8_t yes = 1;
+  size_t size = sizeof yes;
+  for (int attribute : {int(CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER), USER_DEFINED_RECORDS})
+    CHECK(call("cuptiActivitySetAttribute_v2", subscriber, attribute, &size, &yes));
+  auto requested = [](uint8_t **buffer, size_t *size, size_t *most, void *) { lend(buffer, size, most); };
+  auto completed = [](uint8_t *buffer, size_t, size_t used, void *) {
+    auto next = find<CUpti_SubscriberHandle, uint8_t *, size_t, CUpti_Activity **>("cuptiActivityGetNextRecord_v2");
+    count(buffer, used, [next](auto... place) { return next(subscriber, place...); });
+  };
+  CHECK(call("cuptiActivityRegisterCallbacks_v2", subscriber, +requested, +completed));
+  for (auto &[kind, fields] : selections()) {
+    Config config{sizeof config, sizeof config - sizeof config.size, fields.size(), fields.data()};
+    CHECK(call("cuptiActivityEnable_v2", subscriber, kind, &config));
+  }
 }
 
 void finish() {
@@ -59,12 +82,19 @@ bool wanted(const char *word) { return getenv("FLOOR") && strstr(getenv("FLOOR")
 }  // namespace
 
 extern "C" int InitializeInjection() {
-  CUpti_SubscriberHandle subscriber;
   uint8_t yes = 1;
   size_t size = sizeof yes;
-  CHECK(cuptiSubscribe(&subscriber, [](void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) {}, nullptr));
-  CHECK(cuptiActivitySetAttribute(CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER, &size, &yes));
-  CHECK(cuptiActivityRegisterCallbacks(lend, count));
+  auto ignore = [](void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) {};
+  if (wanted("small")) {
+    CHECK(small_records::call("cuptiSubscribe_v2", &subscriber, +ignore, nullptr, nullptr));
+    record_small();
+  } else {
+    CHECK(cuptiSubscribe(&subscriber, ignore, nullptr));
+    CHECK(cuptiActivitySetAttribute(CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER, &size, &yes));
+    CHECK(cuptiActivityRegisterCallbacks(lend, [](CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
+      count(buffer, used, cuptiActivityGetNextRecord);
+    }));
+  }
   if (wanted("gpu"))
     for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
       CHECK(cuptiActivityEnable(kind));
