@@ -164,6 +164,9 @@ impl Traces {
         let Some(mut full) = self.groups.remove(&key) else { return };
         let mut next = root(&mut outputs.ids, full.placement.span.is_sampled());
         next.links.push(("previous", full.placement.span));
+        if let Key::OutermostRange(range) = key {
+            self.range_traces.remember(range, next.span);
+        }
         if let Key::Parent(parent) = key {
             next.links.push(("parent", parent));
         }

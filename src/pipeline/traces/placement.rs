@@ -68,9 +68,14 @@ impl RangeTraces {
         if let Some(&previous) = self.0.get(&range) {
             placement.span.flags = previous.flags;
             placement.links.push(("previous", previous));
-        } else if self.0.len() >= RANGES_REMEMBERED {
+        }
+        self.remember(range, placement.span);
+    }
+
+    pub fn remember(&mut self, range: u64, latest: Parent) {
+        if self.0.len() >= RANGES_REMEMBERED && !self.0.contains_key(&range) {
             self.0.clear();
         }
-        self.0.insert(range, placement.span);
+        self.0.insert(range, latest);
     }
 }

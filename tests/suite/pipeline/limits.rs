@@ -63,6 +63,21 @@ fn full_continues_in_linked_traces_past_the_cap() {
 }
 
 #[test]
+fn a_ranges_traces_are_one_chain_whether_the_cap_or_time_ended_each() {
+    let mut program = Program::full();
+    program.push("epoch");
+    for _ in 0..2 {
+        program.launch("add", 1500);
+        program.wait(1500);
+    }
+    program.pop();
+    let spans = program.finish().spans;
+    let groups = spans.of("work");
+    assert!(groups.len() >= 4);
+    assert!(groups.windows(2).all(|pair| linked(pair[1], "previous") == Some(&pair[0].span_id)));
+}
+
+#[test]
 fn full_splits_only_a_graph_that_no_trace_could_hold() {
     let mut program = Program::full();
     program.replay(1500);
