@@ -418,9 +418,19 @@ pub struct Site {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Work {
-    Kernel { name: NameId, shape: Shape },
-    Memcpy { bytes: u64, direction: Direction, pageable: bool, peers: Option<[DeviceId; 2]> },
-    Memset { bytes: u64 },
+    Kernel {
+        name: NameId,
+        shape: Shape,
+    },
+    Memcpy {
+        bytes: u64,
+        direction: Direction,
+        pageable: bool,
+        peers: Option<[DeviceId; 2]>,
+    },
+    Memset {
+        bytes: u64,
+    },
     /// A whole replay whose nodes were not recorded. The device may have waited during part of it.
     Graph,
 }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::args::RunArgs;
 use super::{BAD_USAGE, FAILURE, child, fail, library, python, show_summary};
 use crate::c_api::{INJECTION_VARIABLE, is_our_library};
-use crate::cupti_source::other_tools::profiler_in;
+use crate::cupti_source::other_tools::{profiler_in, profiler_started_by};
 use crate::guest::{Environment, log};
 use crate::recording;
 use crate::settings::{Flags, Settings};
@@ -25,7 +25,8 @@ pub fn run(args: &RunArgs, settings: &Settings, flags: &Flags, environment: &Env
     command.args(arguments).envs(flags.variables(environment));
     let other_tool = |variable| other_tool_in(variable, environment);
     let named = || other_tool(INJECTION_VARIABLE).map(|path| format!("another tool, {}", path.display()));
-    let tool = profiler_in(environment).map(str::to_owned).or_else(named);
+    let tool =
+        profiler_in(environment).or_else(|| profiler_started_by(&args.command)).map(str::to_owned).or_else(named);
     if let Some(tool) = &tool {
         log::warn(format_args!("running untraced, to stay out of the way of {tool}"));
     }

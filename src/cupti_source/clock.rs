@@ -3,9 +3,11 @@
 //! CUPTI's clock is normally the wall clock. It is not on WSL, and a profiler in the same process can replace it in
 //! mid-run with CPU ticks. Each stretch with one clock is an epoch.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::event::Time;
+use crate::guest::log;
 
 /// Further off than this, the clock was replaced. A descheduled thread's reading is refused before it gets here.
 const TOLERANCE: Duration = Duration::from_millis(1);
@@ -97,10 +99,20 @@ impl Clock {
     /// `None` for times that are zero, reversed, or nowhere near this process's life by any epoch's clock.
     pub fn interval(&self, start: u64, end: u64) -> Option<(Time, Time)> {
         if start == 0 || end < start {
-            return None;
+            return self.refuse(start, end);
         }
         let mut readings = self.epochs.iter().map(|epoch| (epoch.convert(start), epoch.convert(end)));
-        readings.find(|&(start, end)| self.earliest <= start && start <= end && end <= self.latest)
+        let fitting = readings.find(|&(start, end)| self.earliest <= start && start <= end && end <= self.latest);
+        fitting.or_else(|| self.refuse(start, end))
+    }
+
+    #[cold]
+    fn refuse(&self, start: u64, end: u64) -> Option<(Time, Time)> {
+        static HAS_SAID: AtomicBool = AtomicBool::new(false);
+        if !HAS_SAID.swap(true, Ordering::Relaxed) {
+            log::debug(format_args!("the first untimed record ran from {start} to {end}; clocks: {:?}", self.epochs));
+        }
+        None
     }
 }
 

@@ -65,6 +65,7 @@ functions! {
     cuptiActivityDisable(u32);
     cuptiActivitySetAttribute(u32, *mut usize, *mut c_void);
     cuptiActivityRegisterCallbacks(Option<BufferRequested>, Option<BufferCompleted>);
+    cuptiActivityRegisterTimestampCallback(Option<unsafe extern "C" fn() -> u64>);
     cuptiActivityFlushAll(u32);
     cuptiActivityGetNextRecord(*const u8, usize, *mut *const u8);
     cuptiActivityGetNumDroppedRecords(Context, u32, *mut usize);

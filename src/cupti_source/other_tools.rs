@@ -1,5 +1,9 @@
 //! NVIDIA's own tools, under which we stand aside: they need CUPTI, or the hooks beneath it, to themselves.
 
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
 use crate::guest::Environment;
 
 /// Each tool, variables that it sets for its target, and parts of the paths that it injects.
@@ -18,4 +22,20 @@ pub fn profiler_in(environment: &Environment) -> Option<&'static str> {
             || libraries.iter().any(|library| injected.iter().any(|paths| paths.contains(library)))
     };
     TOOLS.iter().find(is_here).map(|tool| tool.0)
+}
+
+/// The tool that this command line starts. Nsight Compute refuses to start while anything else is to be injected, so
+/// it is also looked for behind a launcher such as `mpirun`.
+pub fn profiler_started_by(command: &[OsString]) -> Option<&'static str> {
+    let is_executable =
+        |path: &Path| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    command.iter().map(Path::new).enumerate().find_map(|(place, word)| {
+        let name = word.file_name()?.to_str()?;
+        match name {
+            "nsys" if place == 0 => Some("Nsight Systems"),
+            "compute-sanitizer" if place == 0 => Some("compute-sanitizer"),
+            "ncu" | "nv-nsight-cu-cli" if word == Path::new(name) || is_executable(word) => Some("Nsight Compute"),
+            _ => None,
+        }
+    })
 }

@@ -104,6 +104,19 @@ fn a_program_that_is_its_own_cupti_client_runs_unchanged() {
 }
 
 #[test]
+fn our_times_outlast_a_profiler_that_replaces_cuptis_clock() {
+    let run = Run::native("own_clock");
+    assert!(run.output.status.success() && run.stdout().ends_with(" 300 records\n"));
+    let kernels = run.spans.of("kernel");
+    assert_eq!((kernels.len(), run.metrics.total("gpu.kernel.duration")), (100, 100.0));
+    for kernel in kernels {
+        let call = run.spans.all.iter().find(|span| span.span_id == kernel.parent_span_id).unwrap();
+        let late = kernel.start_time_unix_nano.abs_diff(call.end_time_unix_nano);
+        assert!(late < 20_000_000 && (200..20_000).contains(&kernel.nanos()), "{} ns, {late} ns late", kernel.nanos());
+    }
+}
+
+#[test]
 fn we_stand_aside_for_nvidias_tools_in_either_order() {
     let _alone = GPU.write();
     let (nsys, report) = (env::var("CUPTI_OTEL_TEST_NSYS").unwrap_or("nsys".into()), scratch("report"));
@@ -123,7 +136,11 @@ fn we_stand_aside_for_nvidias_tools_in_either_order() {
         let has_worked = |run: &Run| {
             run.stdout().contains("result 10") && run.stdout().contains(its_output) && run.spans.all.is_empty()
         };
-        if !(has_worked(&outside) && has_worked(&inside) && outside.stderr().contains(name)) {
+        let launcher = if name == "Nsight Compute" { "env -u CUDA_INJECTION64_PATH" } else { "" };
+        let script = format!("{launcher} '{}' \"$0\" plain", tool.join("' '"));
+        let scripted = Run::of(&[], &[], &["sh", "-c", &script, &HOSTS]);
+        let is_named = |run: &Run| run.stderr().contains(&format!("out of the way of {name}"));
+        if !([&outside, &inside, &scripted].into_iter().all(has_worked) && is_named(&outside) && is_named(&inside)) {
             failures.push(name);
         }
     }

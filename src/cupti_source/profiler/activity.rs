@@ -24,10 +24,12 @@ static REQUESTED: AtomicUsize = AtomicUsize::new(0);
 static COMPLETED: AtomicUsize = AtomicUsize::new(0);
 /// The profiler's buffers that CUPTI holds.
 static LOANS: AtomicIsize = AtomicIsize::new(0);
+static IS_CHANGING_CLOCK: AtomicBool = AtomicBool::new(false);
 
 pub fn redirections(functions: &Functions) -> Vec<Redirection> {
     redirections! { functions:
         cuptiActivityRegisterCallbacks => register_buffers,
+        cuptiActivityRegisterTimestampCallback => register_clock,
         cuptiActivityEnable => enable,
         cuptiActivityDisable => disable,
         cuptiActivityEnableContext => enable_in_context,
@@ -56,7 +58,7 @@ pub fn is_recording() -> bool {
 }
 
 pub fn is_needed() -> bool {
-    is_recording() || LOANS.load(Acquire) > 0
+    is_recording() || LOANS.load(Acquire) > 0 || IS_CHANGING_CLOCK.load(Acquire)
 }
 
 /// False if the buffer is ours to lend.
@@ -97,6 +99,26 @@ unsafe extern "C" fn register_buffers(requested: Option<BufferRequested>, comple
     answer(|real| unsafe { (real.cuptiActivityRegisterCallbacks)(requested, completed) }, ours)
 }
 
+/// CUPTI's clock may be replaced only while no records are on. Those of ours that it still held would lose their times.
+unsafe extern "C" fn register_clock(clock: Option<unsafe extern "C" fn() -> u64>) -> u32 {
+    // SAFETY: the profiler's own argument.
+    let real = |real: &Functions| unsafe { (real.cuptiActivityRegisterTimestampCallback)(clock) };
+    answer(real, |functions| {
+        IS_CHANGING_CLOCK.store(true, Release);
+        collection::await_hand_over(true);
+        let result = real(functions);
+        IS_CHANGING_CLOCK.store(false, Release);
+        take_back_if_done();
+        result
+    })
+}
+
+fn take_back_if_done() {
+    if !is_needed() {
+        collection::await_hand_over(false);
+    }
+}
+
 /// Has our records switched off and flushed before the profiler's first are switched on.
 fn enable_with(kind: u32, real: impl Fn(&Functions) -> u32) -> u32 {
     answer(&real, |functions| {
@@ -114,9 +136,7 @@ fn while_handed_over(real: impl Fn(&Functions) -> u32, then: impl FnOnce()) -> u
     answer(&real, |functions| {
         let result = if is_handed_over() { real(functions) } else { 0 };
         then();
-        if !is_needed() {
-            collection::await_hand_over(false);
-        }
+        take_back_if_done();
         result
     })
 }

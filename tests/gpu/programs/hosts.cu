@@ -35,6 +35,12 @@ void record_kernels() {
   CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
 }
 
+uint64_t ticks() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (now.tv_sec * 1000000000ull + now.tv_nsec) * 3;
+}
+
 // A CUPTI client of its own, as in NVIDIA's samples.
 void profile_itself(bool subscribes) {
   CUpti_SubscriberHandle subscriber;
@@ -83,6 +89,12 @@ int main(int, char **arguments) {
   if (name == "graphs") return replay_graphs(), 0;
   launch(10);
   if (name == "subscribes_later") return profile_itself(true), 0;
+  // As torch.profiler does: our last records are still in CUPTI's hands each time that the clock is replaced.
+  for (int profiles = 0; name == "own_clock"; launch(10)) {
+    if (profiles++ == 3) return 0;
+    CHECK(cuptiActivityRegisterTimestampCallback(ticks));
+    profile_itself(false);
+  }
   if (name == "plain") return puts("result 10"), 0;
   if (name == "endless") {
     int *stop;

@@ -7,6 +7,7 @@ int cuptiSubscribe(void **handle, void *callback, void *user);
 int cuptiUnsubscribe(void *handle);
 int cuptiEnableDomain(uint32_t on, void *handle, uint32_t domain);
 int cuptiActivityRegisterCallbacks(void *lend, void *take_back);
+int cuptiActivityRegisterTimestampCallback(void (*clock)(void));
 int cuptiActivityEnable(uint32_t kind);
 int cuptiActivityFlushAll(uint32_t flags);
 int cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, uint8_t **record);
@@ -37,6 +38,7 @@ static void profile(int subscribes) {
   void *handle;
   int device;
   if (subscribes) OK(cuptiSubscribe(&handle, on_callback, &callbacks) || cuptiEnableDomain(1, handle, RUNTIME_DOMAIN));
+  OK(cuptiActivityRegisterTimestampCallback(stand_in_replace_clock));
   OK(cuptiActivityRegisterCallbacks(lend, take_back));
   for (int index = 0; index < 3; index++) OK(enable(kinds[index]));
   launch("profiled", 1000);
@@ -56,7 +58,6 @@ static void work_in_span(int number) {
 SCENARIO(profiled_twice) {
   work_in_span(1);
   profile(1);
-  stand_in_replace_clock();
   work_in_span(2);
   profile(1);
   work_in_span(3);

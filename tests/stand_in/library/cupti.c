@@ -71,4 +71,11 @@ int cuptiGetDeviceId(const Context *context, uint32_t *id) {
 
 int cuptiFinalize(void) { misuse("cuptiFinalize stops a live graph's later launches from running"); }
 
-int cuptiActivityRegisterTimestampCallback(void) { misuse("a timestamp callback corrupts kernel times"); }
+/* A profiler passes `stand_in_replace_clock`, which stands for its own clock. */
+int cuptiActivityRegisterTimestampCallback(void (*clock)(void)) {
+  if (clock != stand_in_replace_clock) misuse("a timestamp callback corrupts kernel times");
+  for (int kind = 0; kind < KINDS; kind++)
+    if (kind_is_enabled[kind]) misuse("the clock was replaced while records were on");
+  if (!clock_replaced_at) clock();
+  return 0;
+}

@@ -1,7 +1,11 @@
 //! Other users of CUPTI see all that they would have seen without us.
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use crate::support::stand_in::Cuda;
 use crate::support::telemetry::SpanExt;
-use crate::support::traced::{Program, span_id};
+use crate::support::traced::{COMMAND, Program, clean_command, span_id};
 
 #[test]
 fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents() {
@@ -32,4 +36,31 @@ fn we_stand_aside_under_nvidias_own_tools() {
     for program in [Program::scenario("profiled_twice"), Program::scenario("profiled_twice").under_run(&[])] {
         assert!(under(program).said_once("Nsight Compute").spans.all.is_empty());
     }
+}
+
+#[test]
+fn run_injects_nothing_into_nvidias_tools_but_is_not_put_off_by_a_folders_name() {
+    let tools = tempfile::tempdir().unwrap();
+    let run = |words: &[&str]| {
+        let mut command = clean_command(COMMAND, Cuda::V13_0);
+        command.env("PATH", format!("{}:/usr/bin:/bin", tools.path().display())).current_dir(&tools);
+        let output = command.args(["run", "--"]).args(words).output().unwrap();
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap())
+    };
+    for name in ["ncu", "nsys", "compute-sanitizer", "train"] {
+        symlink("/usr/bin/printenv", tools.path().join(name)).unwrap();
+    }
+    for (words, tool) in [
+        (&["ncu"][..], "Nsight Compute"),
+        (&["env", "RANK=0", "./ncu"], "Nsight Compute"),
+        (&["nsys"], "Nsight Systems"),
+        (&["compute-sanitizer"], "compute-sanitizer"),
+    ] {
+        let [variables, said] = run(words);
+        assert!(variables.contains("PATH=") && !variables.contains("INJECTION64_PATH"), "{words:?}: {variables}");
+        assert_eq!(said, format!("cupti-otel: running untraced, to stay out of the way of {tool}\n"));
+    }
+    fs::create_dir_all(tools.path().join("results/ncu")).unwrap();
+    let [injected, said] = run(&["train", "results/ncu", "nsys", "CUDA_INJECTION64_PATH"]);
+    assert!(injected.contains("cupti") && said.is_empty(), "{injected}{said}");
 }
