@@ -4,6 +4,7 @@
  * aborts on misuse. These variables steer it:
  *
  *   STAND_IN_FAIL=cuptiActivityEnable   that CUPTI call fails
+ *   STAND_IN_DRIVER_VERSION=11080       what the driver says that it supports
  *   STAND_IN_TRACED_LOAD=crash|hang     what loading a module does while a tool is subscribed
  *   STAND_IN_OTHER_TOOL=name            that tool has subscribed first */
 #pragma once

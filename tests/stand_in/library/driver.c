@@ -6,8 +6,16 @@
 
 enum { MULTIPROCESSOR_COUNT = 16, MOST_THREADS_IN_A_BLOCK = 1024, INVALID_DEVICE = 101 };
 
+static int first_device, driver_version = CUPTI_VERSION >= 130000 ? 13000 : 12080;
+
+__attribute__((constructor)) static void read_environment(void) {
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES"), *version = getenv("STAND_IN_DRIVER_VERSION");
+  first_device = visible && *visible == '1';
+  if (version) driver_version = atoi(version);
+}
+
 int cuDriverGetVersion(int *version) {
-  *version = CUPTI_VERSION >= 130000 ? 13000 : 12080;
+  *version = driver_version;
   return 0;
 }
 
@@ -27,9 +35,9 @@ int cuDeviceGetName(char *name, int size, int device) {
   return CALL(DRIVER, cuDeviceGetName, (snprintf(name, size, "Stand-in %d", device), 0), WORD(name), size, device);
 }
 
-/* GPU-a0a0a0a0-... and GPU-a1a1a1a1-... */
+/* GPU-a0a0a0a0-... and GPU-a1a1a1a1-..., which CUDA_VISIBLE_DEVICES=1,0 swaps. */
 int cuDeviceGetUuid(char *uuid, int device) {
-  return CALL(DRIVER, cuDeviceGetUuid, (memset(uuid, 0xa0 + device, 16), 0), WORD(uuid), device);
+  return CALL(DRIVER, cuDeviceGetUuid, (memset(uuid, 0xa0 + (device ^ first_device), 16), 0), WORD(uuid), device);
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {

@@ -53,6 +53,23 @@ fn passing_failures_lose_nothing() {
 }
 
 #[test]
+fn a_retry_waits_as_long_as_the_collector_asked() {
+    let pause = Duration::from_secs(2);
+    let start = |protocol| {
+        let program = Program::scenario("two_rounds").set("protocol", protocol).set("metrics", "false");
+        let throttle = Reply::Fail { http: 429, grpc: Code::Unavailable, message: "", retry_after: Some(pause) };
+        program.receiver.script(Signal::Traces, [throttle]);
+        program.start()
+    };
+    for run in ["http/protobuf", "grpc"].map(start) {
+        wait_until("it has been retried", || run.receiver.attempts(Signal::Traces).len() > 1);
+        let attempts = run.receiver.attempts(Signal::Traces);
+        assert!(attempts[1].at - attempts[0].at >= pause);
+        assert_eq!(run.finish().kernels(), counts(&[("add", 6)]));
+    }
+}
+
+#[test]
 fn a_refusal_is_not_retried_and_counts_as_dropped() {
     let program = program();
     program.receiver.script(Signal::Traces, [Reply::fail(400, Code::InvalidArgument)]);

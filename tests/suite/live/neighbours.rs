@@ -32,6 +32,23 @@ fn the_mapped_libcupti_is_used_then_the_python_environments_then_the_toolkits() 
 }
 
 #[test]
+fn of_two_mapped_copies_tritons_is_passed_over() {
+    let root = tempfile::tempdir().unwrap();
+    let copy_into = |folder: &str| {
+        let file = root.path().canonicalize().unwrap().join(folder).join("libcupti.so.13");
+        fs::create_dir(file.parent().unwrap()).unwrap();
+        fs::copy(Cuda::V13_0.folder().join("libcuda.so.1"), &file).unwrap();
+        file
+    };
+    let (programs, tritons) = (copy_into("program"), copy_into("triton"));
+    symlink(&programs, programs.with_file_name("libcuda.so.1")).unwrap();
+    let program = Program::scenario("with_a_file_mapped").env("MAPPED_FILE", &tritons).set("log_level", "debug");
+    let outcome = program.env("LD_LIBRARY_PATH", programs.parent().unwrap()).start().finish();
+    assert!(outcome.stderr.contains(&format!("using {} ", programs.display())), "{}", outcome.stderr);
+    assert_eq!(outcome.kernels(), counts(&[("add", 3)]));
+}
+
+#[test]
 fn a_tool_that_takes_the_buffers_over_is_noticed_while_the_program_runs_and_launches_still_count() {
     for (scenario, launches) in [("takeover", 101.0), ("takeover_with_our_buffer_lent", 10_002.0)] {
         let run = Program::scenario(scenario).set("mode", "auto").start();

@@ -146,6 +146,14 @@ fn two_gpus_are_kept_apart_by_uuid() {
 }
 
 #[test]
+fn a_gpu_keeps_its_uuid_when_cuda_visible_devices_renumbers_it() {
+    let Outcome { spans, metrics, .. } = Program::scenario("two_gpus").env("CUDA_VISIBLE_DEVICES", "1,0").trace();
+    assert_eq!(metrics.by("gpu.kernel.launches", "hw.id"), counts(&[(GPU_0, 2.0), (GPU_1, 1.0)]));
+    let ends = [("gpu.memcpy.source", GPU_0), ("gpu.memcpy.destination", GPU_1)];
+    assert_attributes(spans.only("memcpy peer_to_peer"), &ends);
+}
+
+#[test]
 fn a_destroyed_context_holds_no_memory() {
     let outcome = Program::scenario("device_reset").trace();
     assert_eq!(outcome.metrics.total("gpu.memory.allocated"), 300.0);

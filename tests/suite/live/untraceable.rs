@@ -5,11 +5,26 @@ use std::process::Command;
 
 use cupti_otel::internal::event::SourceState;
 
-use crate::support::stand_in::Cuda;
+use crate::support::stand_in::{Cuda, cc, source, succeed};
 use crate::support::traced::{Program, counts};
 
 fn program() -> Program {
     Program::scenario("three_kernels")
+}
+
+#[test]
+fn no_driver_can_be_loaded() {
+    let folder = tempfile::tempdir().unwrap();
+    let host = folder.path().join("driverless");
+    succeed(cc().arg(source("tests/stand_in/driverless.c")).arg("-o").arg(&host).arg("-ldl"));
+    let outcome = Program::new([host.into()]).on(Cuda::WithoutDriver).start().finish();
+    assert_eq!(outcome.said_once("no NVIDIA driver could be loaded").state(), "no_driver");
+}
+
+#[test]
+fn the_driver_is_too_old() {
+    let outcome = program().env("STAND_IN_DRIVER_VERSION", "11080").start().finish();
+    assert_eq!(outcome.said_once("supports only CUDA 11").state(), "no_driver");
 }
 
 #[test]
