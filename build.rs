@@ -17,8 +17,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 
     // Whole-program optimisation would compile thread-locals in a way that only an executable can use.
+    // Zig, which links for an older glibc, refuses these flags.
     let is_plain_native_build = env::var("HOST")? == env::var("TARGET")?
         && env::var("CARGO_CFG_TARGET_ENV")? == "gnu"
+        && !env::var("RUSTC_LINKER").is_ok_and(|linker| linker.contains("zigcc"))
         && env::var_os("CARGO_PROFILE_RELEASE_LTO").is_none();
     let Some(interpreter) = own_interpreter().filter(|_| is_plain_native_build) else { return Ok(()) };
     let exports = Path::new(&env::var("OUT_DIR")?).join("exports.map");

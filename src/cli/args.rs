@@ -46,6 +46,13 @@ pub enum Command {
     /// Check that tracing would work here, and say how to fix what is in the way
     #[command(after_help = DOCTOR_STATUS)]
     Doctor(DoctorArgs),
+    /// Copy the library, the command and the Python module to a folder, and print the variables that switch tracing on
+    Install {
+        /// Made if it is missing
+        dir: PathBuf,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     #[command(subcommand, hide = true, name = Probe::SUBCOMMAND)]
     DoctorProbe(Probe),
 }
@@ -126,7 +133,7 @@ impl Command {
             Self::Demo(demo) => (&demo.settings, demo.record.clone(), &None),
             Self::Replay(replay) => (&replay.settings, None, &None),
             Self::Doctor(doctor) => (&doctor.settings, None, &None),
-            Self::DoctorProbe(_) => return Flags::default(),
+            Self::DoctorProbe(_) | Self::Install { .. } | Self::Completions { .. } => return Flags::default(),
         };
         let mut flags = Flags::default();
         flags.config.clone_from(&settings.config);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::c_api::is_our_library;
 
-const FILE_NAME: &str = "libcupti_otel.so";
+pub const FILE_NAME: &str = "libcupti_otel.so";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LibraryError {

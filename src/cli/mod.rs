@@ -2,8 +2,10 @@
 
 pub mod args;
 pub mod child;
+mod completions;
 mod demo;
 mod doctor;
+mod install;
 mod library;
 mod python;
 mod replay;
@@ -40,6 +42,8 @@ pub fn main() -> ExitCode {
         Command::Replay(args) => with_settings(&flags, &environment, |settings| replay::replay(&args, &settings)),
         Command::Doctor(args) => doctor::doctor(&args, &flags, &environment),
         Command::DoctorProbe(probe) => probe.answer(),
+        Command::Install { dir } => install::install(&dir),
+        Command::Completions { shell } => completions::completions(shell),
     }
 }
 

@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 pub const PATH_VARIABLE: &str = "PYTHONPATH";
+pub const METADATA_FOLDER: &str = "cupti_otel_startup-0.dist-info";
 
 /// Pairs each file's place on Python's path with its text.
 macro_rules! embed {
@@ -16,7 +17,7 @@ macro_rules! embed {
     };
 }
 
-const FILES: &[(&str, &str)] = embed! {
+pub const FILES: &[(&str, &str)] = embed! {
     "python/site/":
         "sitecustomize.py",
         "cupti_otel_startup-0.dist-info/METADATA",
@@ -69,7 +70,7 @@ fn own_folder() -> io::Result<PathBuf> {
 /// Every user can read the files and only this one can change them, whatever the umask.
 fn write_files(folder: &Path) -> io::Result<()> {
     // Python would make its caches by the umask.
-    for name in ["", "__pycache__", "cupti_otel", "cupti_otel/__pycache__", "cupti_otel_startup-0.dist-info"] {
+    for name in ["", "__pycache__", "cupti_otel", "cupti_otel/__pycache__", METADATA_FOLDER] {
         DirBuilder::new().recursive(true).mode(0o700).create(folder.join(name))?;
         fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))?;
     }

@@ -10,7 +10,11 @@ use std::path::{Path, PathBuf};
 
 use super::error::SourceError;
 use super::library::{self, Cupti};
+use crate::c_api::INJECTION_VARIABLE;
 use crate::guest::{Environment, log};
+
+/// Beside our library, with a folder for each major version of CUDA: copies for an image that has none of its own.
+pub const SPARE_FOLDER: &str = "cupti";
 
 /// Why a copy is a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +25,7 @@ pub enum Reason {
     BesideRuntime,
     Loader,
     Toolkit,
+    Spare,
 }
 
 pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment) -> Result<Cupti, SourceError> {
@@ -73,7 +78,8 @@ pub fn candidates(
         let paths = folders.iter().map(|folder| folder.join(soname));
         paths.filter(|path| path.is_file()).map(|path| (path, reason)).collect::<Vec<_>>()
     };
-    for (soname, major) in sonames.iter().filter_map(|soname| Some((soname, soname.rsplit_once('.')?.1))) {
+    let majors = || sonames.iter().filter_map(|soname| Some((soname, soname.rsplit_once('.')?.1)));
+    for (soname, major) in majors() {
         let within = [format!("nvidia/cu{major}/lib"), "nvidia/cuda_cupti/lib".to_owned()];
         let folders = wheels.iter().flat_map(|site| within.iter().map(|lib| site.join(lib)));
         found.extend(files(folders.collect(), soname, Reason::Wheel));
@@ -85,6 +91,10 @@ pub fn candidates(
         let within = ["lib64", "lib", "extras/CUPTI/lib64"];
         let folders = toolkits.iter().flat_map(|root| within.map(|lib| root.join(lib)));
         found.extend(files(folders.collect(), soname, Reason::Toolkit));
+    }
+    let spares = environment.get_os(INJECTION_VARIABLE).map(|ours| Path::new(ours).with_file_name(SPARE_FOLDER));
+    for (soname, major) in majors() {
+        found.extend(files(spares.iter().map(|spares| spares.join(major)).collect(), soname, Reason::Spare));
     }
     found
 }

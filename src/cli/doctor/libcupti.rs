@@ -121,6 +121,7 @@ impl Seen {
             Reason::BesideRuntime => "beside the CUDA runtime",
             Reason::Loader => "on the library path",
             Reason::Toolkit => "in a CUDA toolkit",
+            Reason::Spare => "beside cupti-otel's library",
         };
         let path = self.path.display();
         match &self.version {

@@ -8,6 +8,7 @@ mod data;
 mod doctor;
 mod endurance;
 mod faults;
+mod install;
 mod lifetime;
 mod manners;
 mod neighbours;

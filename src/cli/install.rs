@@ -1,0 +1,118 @@
+//! `cupti-otel install`: fills a folder from which programs are traced by variables alone, as in a pod.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::library::{self, LibraryError};
+use super::run::NVTX_VARIABLE;
+use super::{BAD_USAGE, FAILURE, fail, python};
+use crate::c_api::INJECTION_VARIABLE;
+use crate::cupti_source::locate::SPARE_FOLDER;
+
+const COMMAND: &str = "cupti-otel";
+const PYTHON_FOLDER: &str = "python";
+
+#[derive(Debug, thiserror::Error)]
+enum InstallError {
+    #[error(transparent)]
+    Library(#[from] LibraryError),
+    #[error("{} cannot be read: {}", .0.display(), .1)]
+    Read(PathBuf, io::Error),
+    #[error("{} cannot be written: {}", .0.display(), .1)]
+    Write(PathBuf, io::Error),
+    #[error("{} holds files that are not cupti-otel's. Name another folder", .0.display())]
+    Occupied(PathBuf),
+}
+
+pub fn install(folder: &Path) -> ExitCode {
+    let folder = match std::path::absolute(folder) {
+        Ok(folder) => folder,
+        Err(error) => return fail(FAILURE, InstallError::Write(folder.to_owned(), error)),
+    };
+    if folder.to_str().is_none_or(|text| text.contains(|c: char| c == ':' || c.is_control())) {
+        return fail(BAD_USAGE, format_args!("{folder:?} cannot be put on PYTHONPATH. Name a plainer folder"));
+    }
+    if let Err(error) = fill(&folder) {
+        return fail(FAILURE, error);
+    }
+    let _ = io::stdout().write_all(exports(&folder).as_bytes());
+    ExitCode::SUCCESS
+}
+
+/// The variables that switch tracing on, for a POSIX shell.
+fn exports(folder: &Path) -> String {
+    let quoted = |name| format!("'{}'", folder.join(name).to_string_lossy().replace('\'', r"'\''"));
+    let (library, modules, path) = (quoted(library::FILE_NAME), quoted(PYTHON_FOLDER), python::PATH_VARIABLE);
+    format!(
+        "export {INJECTION_VARIABLE}={library}\n\
+         export {NVTX_VARIABLE}={library}\n\
+         export {path}={modules}\"${{{path}:+:${path}}}\"\n"
+    )
+}
+
+fn fill(folder: &Path) -> Result<(), InstallError> {
+    let library = library::find()?;
+    let command = std::env::current_exe().map_err(LibraryError::from)?;
+    let modules = folder.join(PYTHON_FOLDER);
+    let has_files = fs::read_dir(&modules).is_ok_and(|mut entries| entries.next().is_some());
+    if has_files && !modules.join(python::METADATA_FOLDER).is_dir() {
+        return Err(InstallError::Occupied(modules));
+    }
+    // First, so that an interrupted install is known for ours.
+    make_folder(&modules.join(python::METADATA_FOLDER))?;
+    for (name, text) in python::FILES {
+        place(&modules.join(name), text.as_bytes(), 0o644)?;
+    }
+    copy(&command, &folder.join(COMMAND))?;
+    copy(&library, &folder.join(library::FILE_NAME))?;
+    let spares = library.with_file_name(SPARE_FOLDER);
+    for major in entries(&spares)? {
+        for file in entries(&spares.join(&major))? {
+            let name = major.join(file);
+            copy(&spares.join(&name), &folder.join(SPARE_FOLDER).join(name))?;
+        }
+    }
+    Ok(())
+}
+
+/// The names in a folder, if it is one.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>, InstallError> {
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let names = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.file_name().into())).collect());
+    names.map_err(|error| InstallError::Read(folder.to_owned(), error))
+}
+
+fn copy(from: &Path, to: &Path) -> Result<(), InstallError> {
+    place(to, File::open(from).map_err(|error| InstallError::Read(from.to_owned(), error))?, 0o755)
+}
+
+/// The file appears in one step. Writing over a library would crash the processes that have it mapped.
+fn place(path: &Path, mut content: impl io::Read, mode: u32) -> Result<(), InstallError> {
+    let folder = path.parent().unwrap_or(path);
+    make_folder(folder)?;
+    let mut write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        io::copy(&mut content, draft.as_file_mut())?;
+        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        Ok(_ = draft.persist(path)?)
+    };
+    write().map_err(|error| InstallError::Write(path.to_owned(), error))
+}
+
+/// Any user can enter the folders that this makes, whatever the umask. One that exists, such as a volume, is left as it is.
+fn make_folder(folder: &Path) -> Result<(), InstallError> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    folder.parent().filter(|parent| !parent.exists()).map_or(Ok(()), make_folder)?;
+    match fs::create_dir(folder) {
+        Err(_) if folder.is_dir() => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755))),
+    }
+    .map_err(|error| InstallError::Write(folder.to_owned(), error))
+}
