@@ -74,6 +74,33 @@ start: now
 # GPU work that is unfinished this long after its launch is reported.
 stall_after: 1m
 
+# Whether to look for findings.
+findings: true
+
+# A kernel that runs this long is a finding.
+long_kernel: 100ms
+
+# A GPU that is idle this long is a finding.
+long_gap: 10ms
+
+# A copy of at most this size is small: a finding if awaited in a loop, but not for being pageable.
+small_copy: 65536
+
+# A grid with blocks for less than this share of the multiprocessors is small.
+small_grid: 0.25
+
+# Waits or reallocations at one place within a second that make a loop.
+loop_repeats: 10
+
+# What small costs at one place must add up to within a second to be a finding.
+finding_cost: 2ms
+
+# The share of the time since the first of them that they must also reach.
+finding_share: 0.02
+
+# Loading code is a finding once the program has launched for this long without.
+warm_up: 1s
+
 # Kernel names with metric series of their own, on each GPU.
 max_kernel_series: 200
 

@@ -20,6 +20,8 @@ mod ledger;
 mod pipeline;
 mod recording;
 mod replay;
+#[cfg(feature = "cli")]
+mod report;
 mod resource;
 mod semconv;
 mod session;
@@ -36,7 +38,7 @@ pub mod internal {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     #[cfg(feature = "cli")]
-    expose!(cli);
+    expose!(cli, report);
     expose!(
         cupti_source,
         event,

@@ -10,6 +10,7 @@ pub const WORK_SPAN: &str = "gpu work";
 pub const GRAPH_SPAN: &str = "graph";
 pub const STALL_SPAN: &str = "gpu stall";
 pub const MEMSET_SPAN: &str = "memset";
+pub const FINDING_EVENT: &str = "gpu.finding";
 pub const REQUEST_SPAN: &str = "gpu steps";
 /// Stands for the kernels that have no series of their own.
 pub const OTHER_KERNELS: &str = "(other)";
@@ -47,6 +48,9 @@ attributes! { SPAN_ATTRIBUTES:
     GRAPH_NODES = "gpu.graph.nodes", "Kernels, copies and memsets that the replay ran";
     GRAPH_CAPTURED = "gpu.graph.captured", "True if the call added a node to a graph under capture, and ran nothing";
     BUSY = "gpu.work.busy", "Seconds in which any of this span's work ran on a device";
+    BUSY_COMPUTE = "gpu.work.busy.compute", "The busy seconds in which a kernel ran that is not NCCL's";
+    BUSY_COMMUNICATION = "gpu.work.busy.communication", "Those in which NCCL's kernels ran, and no others";
+    BUSY_COPIES = "gpu.work.busy.copies", "Those in which only copies or memsets ran";
     IDLE = "gpu.work.idle", "The rest of the span's seconds. Absent if some of its work was not timed";
     SYNC_WAIT = "gpu.work.sync_wait", "Seconds that threads spent in synchronising calls";
     CALLS = "gpu.work.calls", "API calls";
@@ -70,6 +74,12 @@ attributes! { SPAN_ATTRIBUTES:
     REQUEST_STEPS = "gpu.request.steps", "Steps that the request was in";
     REQUEST_SHARE = "gpu.request.share", "Its share of their busy seconds";
     REQUEST_SLOWEST_STEP = "gpu.request.slowest_step", "Seconds that the slowest of them took";
+    FINDING_KIND = "gpu.finding.kind", "On a `gpu.finding` event: its [kind](findings.md#kinds), such as `idle_gap`";
+    FINDING_MESSAGE = "gpu.finding.message", "What happened, in a sentence";
+    FINDING_ADVICE = "gpu.finding.advice", "What to try";
+    FINDING_COST = "gpu.finding.cost", "The seconds that it cost";
+    FINDING_COUNT = "gpu.finding.count", "How often it happened";
+    FINDING_RANGE = "gpu.finding.range", "The step and NVTX ranges that it happened in, outermost first";
     LINK_TYPE = "gpu.link.type", "On a link: `parent`, `previous`, `next`, `request` or `slowest_step`";
     THREAD_ID = "thread.id", "The calling thread, by the kernel's id";
     THREAD_NAME = "thread.name", "Its name when it first called CUDA";
@@ -138,6 +148,7 @@ metrics! {
     MEMCPY_IO_METRIC = "gpu.memcpy.io", Counter, "By", [HW_ID, MEMCPY_DIRECTION], "Bytes copied";
     MEMSET_IO_METRIC = "gpu.memset.io", Counter, "By", [HW_ID], "Bytes set";
     MEMORY_ALLOCATED_METRIC = "gpu.memory.allocated", UpDownCounter, "By", [HW_ID], "Device and managed memory that this process holds";
+    FINDINGS_METRIC = "gpu.findings", Counter, "{occurrence}", [FINDING_KIND], "Occurrences of problems that were found";
     API_CALLS_METRIC = "gpu.api.calls", Counter, "{call}", [API_FUNCTION, ERROR_TYPE], "Traced API calls";
     API_TIME_METRIC = "gpu.api.time", Counter, "s", [API_FUNCTION, ERROR_TYPE], "Time that threads spent in them";
     RECORDS_METRIC = "cupti_otel.records", Counter, "{record}", [OUTCOME, DROP_REASON], "How each call, range and device operation ended";

@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::doctor::Probe;
+use super::report::{self, ReportArgs};
 use crate::settings::Flags;
 
 const EXAMPLES: &str = "\
@@ -16,6 +17,7 @@ Examples:
   cupti-otel doctor
   cupti-otel run --endpoint http://localhost:4318 -- python train.py
   cupti-otel run --record train.rec -- python train.py
+  cupti-otel report train.rec --html train.html
   cupti-otel replay train.rec --endpoint grpc://collector:4317";
 
 const RUN_EXAMPLE: &str = "\
@@ -43,6 +45,9 @@ pub enum Command {
     Demo(DemoArgs),
     /// Export a recording, on any machine
     Replay(ReplayArgs),
+    /// Say where a recording's time went and what to try
+    #[command(after_help = report::AFTER_HELP)]
+    Report(ReportArgs),
     /// Check that tracing would work here, and say how to fix what is in the way
     #[command(after_help = DOCTOR_STATUS)]
     Doctor(DoctorArgs),
@@ -133,6 +138,7 @@ impl Command {
             Self::Demo(demo) => (&demo.settings, demo.record.clone(), &None),
             Self::Replay(replay) => (&replay.settings, None, &None),
             Self::Doctor(doctor) => (&doctor.settings, None, &None),
+            Self::Report(report) => return report.flags(),
             Self::DoctorProbe(_) | Self::Install { .. } | Self::Completions { .. } => return Flags::default(),
         };
         let mut flags = Flags::default();

@@ -9,6 +9,7 @@ mod install;
 mod library;
 mod python;
 mod replay;
+mod report;
 mod run;
 mod signals;
 
@@ -40,6 +41,7 @@ pub fn main() -> ExitCode {
         }
         Command::Demo(_) => with_settings(&flags, &environment, |settings| demo::demo(settings, &environment)),
         Command::Replay(args) => with_settings(&flags, &environment, |settings| replay::replay(&args, &settings)),
+        Command::Report(args) => with_settings(&flags, &environment, |settings| report::report(&args, &settings)),
         Command::Doctor(args) => doctor::doctor(&args, &flags, &environment),
         Command::DoctorProbe(probe) => probe.answer(),
         Command::Install { dir } => install::install(&dir),

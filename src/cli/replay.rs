@@ -35,19 +35,25 @@ pub fn replay(args: &ReplayArgs, settings: &Settings) -> ExitCode {
 }
 
 pub fn export(recording: &mut Recording, settings: &Settings, shift: i64) -> ExitCode {
-    let (bar, began) =
-        (ProgressBar::with_draw_target(Some(recording.bytes), ProgressDrawTarget::hidden()), Instant::now());
-    bar.set_style(ProgressStyle::with_template("replaying {wide_bar} {percent}%, {eta} left").unwrap_or(bar.style()));
+    let bytes = recording.bytes;
+    let exported = with_progress("replaying", bytes, |progress| replay::export(recording, settings, shift, progress));
+    exported.map_or_else(|error| fail(FAILURE, error), |summaries| conclude(&summaries))
+}
+
+/// `work` says how many more of the `bytes` are done, and a bar shows that once it has taken long.
+pub fn with_progress<T>(doing: &str, bytes: u64, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
+    let (bar, began) = (ProgressBar::with_draw_target(Some(bytes), ProgressDrawTarget::hidden()), Instant::now());
+    let template = format!("{doing} {{wide_bar}} {{percent}}%, {{eta}} left");
+    bar.set_style(ProgressStyle::with_template(&template).unwrap_or(bar.style()));
     let mut is_shown = false;
-    let progress = |bytes| {
+    let result = work(&mut |bytes| {
         if began.elapsed() > LONG && !std::mem::replace(&mut is_shown, true) {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         }
         bar.inc(bytes as u64);
-    };
-    let exported = replay::export(recording, settings, shift, progress);
+    });
     bar.finish_and_clear();
-    exported.map_or_else(|error| fail(FAILURE, error), |summaries| conclude(&summaries))
+    result
 }
 
 /// Shows the summary. It is a failure if a collector that the user named did not take everything.

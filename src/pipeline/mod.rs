@@ -4,9 +4,11 @@
 //! counts all, and `traces`, which keeps what fits. Only the events' own times move it on, so a replay gives what the
 //! live run gave.
 
+mod breakdown;
 mod correlator;
 mod directory;
 mod error_names;
+mod findings;
 mod ids;
 mod item;
 pub mod kernel_name;
@@ -17,14 +19,17 @@ mod scopes;
 mod timeline;
 mod traces;
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::correlator::{Correlator, Release};
-use self::directory::Directory;
+pub use self::directory::{Directory, ShortId};
+use self::findings::Findings;
 use self::ids::Ids;
 use self::item::Item;
+pub use self::item::{Launch, Range};
 use self::metrics::Metrics;
 use self::scopes::Scopes;
 use self::traces::Traces;
@@ -34,10 +39,12 @@ use crate::guest::log;
 use crate::ledger::Ledger;
 use crate::resource;
 use crate::settings::Settings;
-use crate::summary::{Anomaly, Summary};
+use crate::summary::{Anomaly, Identity, Summary};
 
 /// gRPC servers take 4 MiB after decompression, and some proxies much less.
 pub const REQUEST_BYTES: usize = 1 << 20;
+/// More than a summary shows, so that several processes' lists merge well.
+const IN_SUMMARY: usize = 64;
 
 /// Takes encoded OTLP requests.
 pub trait Sink {
@@ -47,7 +54,14 @@ pub trait Sink {
     fn free_span_bytes(&self) -> usize;
 }
 
+/// Is shown every launch with its work, and every range as it ends.
+pub trait Observer {
+    fn launch(&mut self, launch: &Launch, directory: &mut Directory);
+    fn range(&mut self, range: &Range, end: Time, directory: &Directory);
+}
+
 pub struct Pipeline {
+    identity: Identity,
     scopes: Scopes,
     correlator: Correlator,
     outputs: Outputs,
@@ -69,6 +83,8 @@ pub struct Pipeline {
 struct Outputs {
     directory: Directory,
     metrics: Metrics,
+    findings: Findings,
+    observer: Option<Rc<RefCell<dyn Observer>>>,
     ids: Ids,
     ledger: Arc<Ledger>,
     sink: Rc<dyn Sink>,
@@ -78,12 +94,15 @@ impl Pipeline {
     pub fn new(process: &Process, settings: &Settings, ledger: Arc<Ledger>, sink: Rc<dyn Sink>) -> Self {
         let resource = otlp::resource(&resource::with_settings(process.resource.clone(), settings));
         Self {
+            identity: Identity::of(process),
             scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
             correlator: Correlator::new(process.start),
             traces: Traces::new(&settings.pipeline, settings.export.queue_bytes, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),
                 metrics: Metrics::new(&settings.pipeline, resource, process.start),
+                findings: Findings::new(&settings.pipeline.findings, process.start),
+                observer: None,
                 ids: Ids::new(process.seed),
                 ledger,
                 sink,
@@ -99,11 +118,17 @@ impl Pipeline {
         }
     }
 
+    pub fn observed_by(mut self, observer: Option<Rc<RefCell<dyn Observer>>>) -> Self {
+        self.outputs.observer = observer;
+        self
+    }
+
     pub fn process(&mut self, event: Event) {
         match event {
             Event::Call(call) => {
                 self.seen += 1;
                 let scope = self.scopes.of_call(&call, &self.outputs.directory);
+                self.outputs.findings.expect(&call);
                 self.correlator.push_call(&call, scope);
             }
             Event::Op(op) => {
@@ -119,7 +144,7 @@ impl Pipeline {
 
     #[inline(never)]
     fn process_rare(&mut self, event: Event) {
-        let Outputs { directory, metrics, ids, ledger, .. } = &mut self.outputs;
+        let Outputs { directory, metrics, findings, ids, ledger, .. } = &mut self.outputs;
         match event {
             Event::Process(_) | Event::Call(_) | Event::Op(_) => {}
             Event::Name { id, text } => directory.define_name(id, text),
@@ -128,6 +153,7 @@ impl Pipeline {
             Event::Memory { device, context, bytes } => metrics.count_memory(device, context, bytes),
             Event::ContextDestroyed { context } => metrics.destroy_context(context),
             Event::Lost { reason, records } => {
+                findings.note_loss(self.now);
                 ledger.seen(records);
                 ledger.dropped(reason, records);
             }
@@ -159,6 +185,7 @@ impl Pipeline {
 
     fn set_state(&mut self, state: SourceState, time: Time) {
         self.outputs.metrics.set_state(state, time);
+        self.outputs.findings.set_state(state, time);
         if state == SourceState::Paused {
             // A pause from the very start also covers the ranges from before CUDA started.
             self.paused.get_or_insert(if time <= self.start { Time(0) } else { time });
@@ -235,12 +262,26 @@ impl Pipeline {
     }
 
     pub fn collect_metrics(&mut self) {
-        let Outputs { directory, metrics, ledger, sink, .. } = &mut self.outputs;
+        let Outputs { directory, metrics, findings, ledger, sink, .. } = &mut self.outputs;
+        metrics.count_findings(findings.counts());
         metrics.collect(self.now, &ledger.counts(), directory, sink.as_ref());
     }
 
     pub fn summary(&mut self) -> Summary {
-        Summary { records: self.outputs.ledger.counts(), ..self.outputs.metrics.summary(&self.outputs.directory) }
+        self.summary_of_top(IN_SUMMARY)
+    }
+
+    /// With this many findings, and kernels of each device, at most.
+    pub fn summary_of_top(&mut self, most: usize) -> Summary {
+        let Outputs { directory, metrics, findings, ledger, .. } = &mut self.outputs;
+        let (time, findings) = (findings.time(), findings.list(most, directory));
+        Summary {
+            identity: self.identity.clone(),
+            records: ledger.counts(),
+            time,
+            findings,
+            ..metrics.summary(directory, most)
+        }
     }
 }
 
@@ -249,9 +290,19 @@ fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Releas
         Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.records().into()),
         Item::Launch(launch) => {
             outputs.metrics.count(launch, &mut outputs.directory);
+            outputs.findings.observe(launch, &mut outputs.directory);
+            if let Some(observer) = &outputs.observer {
+                observer.borrow_mut().launch(launch, &mut outputs.directory);
+            }
             traces.add_launch(launch, outputs);
         }
-        Item::RangeEnd { range, time, unclosed } => traces.end_range(range, *time, *unclosed, outputs),
+        Item::RangeEnd { range, time, unclosed } => {
+            outputs.findings.end_range(range, *time);
+            if let Some(observer) = &outputs.observer {
+                observer.borrow_mut().range(range, *time, &outputs.directory);
+            }
+            traces.end_range(range, *time, *unclosed, outputs);
+        }
         Item::StepStart(step) => traces.start_step(step),
         Item::StepEnd { step, time } => traces.end_step(Rc::clone(step), *time),
         Item::RequestEnd(request) => traces.end_request(*request),

@@ -16,7 +16,7 @@ struct Stretch {
     busy: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Timeline {
     /// In order, and apart.
     stretches: Vec<Stretch>,

@@ -64,6 +64,21 @@ pub struct PipelineSettings {
     pub sampler: Sampler,
     /// Work that is unfinished this long after its launch is reported.
     pub stall_after: Duration,
+    pub findings: Thresholds,
+}
+
+/// What makes a finding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Thresholds {
+    pub enabled: bool,
+    pub long_kernel: Duration,
+    pub long_gap: Duration,
+    pub small_copy: usize,
+    pub small_grid: f64,
+    pub loop_repeats: u32,
+    pub least_cost: Duration,
+    pub least_share: f64,
+    pub warm_up: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,7 +7,8 @@ use super::pairs::Attribute;
 use super::resolver::{Chosen, Resolver};
 use super::setting::Signal;
 use super::{
-    ExportSettings, Flags, Origin, PipelineSettings, Settings, SettingsError, SourceSettings, destination, table,
+    ExportSettings, Flags, Origin, PipelineSettings, Settings, SettingsError, SourceSettings, Thresholds, destination,
+    table,
 };
 use crate::guest::Environment;
 
@@ -64,6 +65,7 @@ fn assemble(resolver: &mut Resolver) -> Settings {
             metric_interval: resolver.get(&table::METRIC_INTERVAL),
             temporality: resolver.get(&table::TEMPORALITY),
             stall_after: resolver.get(&table::STALL_AFTER),
+            findings: thresholds(resolver),
             sampler: resolver.get(&table::SAMPLER).with_ratio(resolver.get(&table::SAMPLER_ARG)),
         },
         export: ExportSettings {
@@ -75,6 +77,20 @@ fn assemble(resolver: &mut Resolver) -> Settings {
         service_name: resolver.get(&table::SERVICE_NAME),
         resource_attributes: resource_attributes(resolver),
         record: resolver.get(&table::RECORD),
+    }
+}
+
+fn thresholds(resolver: &mut Resolver) -> Thresholds {
+    Thresholds {
+        enabled: resolver.get(&table::FINDINGS),
+        long_kernel: resolver.get(&table::LONG_KERNEL),
+        long_gap: resolver.get(&table::LONG_GAP),
+        small_copy: resolver.get(&table::SMALL_COPY),
+        small_grid: resolver.get(&table::SMALL_GRID),
+        loop_repeats: resolver.get(&table::LOOP_REPEATS),
+        least_cost: resolver.get(&table::FINDING_COST),
+        least_share: resolver.get(&table::FINDING_SHARE),
+        warm_up: resolver.get(&table::WARM_UP),
     }
 }
 

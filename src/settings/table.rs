@@ -145,6 +145,51 @@ settings! {
         key: "stall_after", kind: &Time { least: Duration::from_secs(1) }, default: Duration::from_secs(60),
         standard: Standard::None,
     }
+    /// Whether to look for findings.
+    FINDINGS: bool = {
+        key: "findings", kind: &Switch, default: true,
+        standard: Standard::None,
+    }
+    /// A kernel that runs this long is a finding.
+    LONG_KERNEL: Duration = {
+        key: "long_kernel", kind: &Time { least: Duration::from_micros(1) }, default: Duration::from_millis(100),
+        standard: Standard::None,
+    }
+    /// A GPU that is idle this long is a finding.
+    LONG_GAP: Duration = {
+        key: "long_gap", kind: &Time { least: Duration::from_micros(1) }, default: Duration::from_millis(10),
+        standard: Standard::None,
+    }
+    /// A copy of at most this size is small: a finding if awaited in a loop, but not for being pageable.
+    SMALL_COPY: usize = {
+        key: "small_copy", kind: &Size { least: 1 }, default: 65536,
+        standard: Standard::None,
+    }
+    /// A grid with blocks for less than this share of the multiprocessors is small.
+    SMALL_GRID: f64 = {
+        key: "small_grid", kind: &Ratio, default: 0.25,
+        standard: Standard::None,
+    }
+    /// Waits or reallocations at one place within a second that make a loop.
+    LOOP_REPEATS: u32 = {
+        key: "loop_repeats", kind: &Count { least: 1 }, default: 10,
+        standard: Standard::None,
+    }
+    /// What small costs at one place must add up to within a second to be a finding.
+    FINDING_COST: Duration = {
+        key: "finding_cost", kind: &Time { least: Duration::ZERO }, default: Duration::from_millis(2),
+        standard: Standard::None,
+    }
+    /// The share of the time since the first of them that they must also reach.
+    FINDING_SHARE: f64 = {
+        key: "finding_share", kind: &Ratio, default: 0.02,
+        standard: Standard::None,
+    }
+    /// Loading code is a finding once the program has launched for this long without.
+    WARM_UP: Duration = {
+        key: "warm_up", kind: &Time { least: Duration::ZERO }, default: Duration::from_secs(1),
+        standard: Standard::None,
+    }
     /// Kernel names with metric series of their own, on each GPU.
     MAX_KERNEL_SERIES: u32 = {
         key: "max_kernel_series", kind: &Count { least: 1 }, default: 200,

@@ -1,8 +1,13 @@
 //! What one process did, in a few totals. A traced process keeps it in a file, where `run` finds it at the end.
 
+pub mod findings;
+#[cfg(feature = "cli")]
+pub mod ranks;
 #[cfg(feature = "cli")]
 pub mod render;
 pub mod units;
+#[cfg(feature = "cli")]
+pub mod verdict;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,17 +16,24 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Device, DeviceId, Direction, SourceState};
+use self::findings::{DeviceTime, Finding};
+use crate::event::{Device, DeviceId, Direction, Process, SourceState};
 use crate::exporter::ExportStatus;
 use crate::ledger::RecordCounts;
+use crate::resource::Value;
+use crate::semconv;
 
 /// Names the folder for the files. `run` sets it.
 pub const FOLDER_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_SUMMARIES";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
+    pub identity: Identity,
     pub state: SourceState,
     pub devices: Vec<DeviceSummary>,
+    pub time: Vec<DeviceTime>,
+    /// The costliest only.
+    pub findings: Vec<Finding>,
     /// By function and error.
     pub failed_calls: BTreeMap<String, u64>,
     pub anomalies: BTreeMap<Anomaly, u64>,
@@ -29,6 +41,32 @@ pub struct Summary {
     pub export: ExportStatus,
     /// False if the process was killed, called `_exit` or still runs.
     pub ended: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Identity {
+    pub rank: Option<i64>,
+    pub pid: Option<i64>,
+    pub service: Option<String>,
+    pub host: Option<String>,
+}
+
+impl Identity {
+    pub fn of(process: &Process) -> Self {
+        let find = |key| process.resource.iter().find(|(known, _)| known == key).map(|(_, value)| value);
+        let number = |key| if let Some(Value::Int(number)) = find(key) { Some(*number) } else { None };
+        let text = |key| if let Some(Value::Text(text)) = find(key) { Some(text.clone()) } else { None };
+        let (rank, pid) = (number(semconv::GPU_JOB_RANK), number(semconv::PROCESS_PID));
+        Self { rank, pid, service: text(semconv::SERVICE_NAME), host: text(semconv::HOST_NAME) }
+    }
+
+    pub fn label(&self) -> String {
+        match (self.rank, self.pid) {
+            (Some(rank), _) => format!("rank {rank}"),
+            (None, Some(pid)) => format!("process {pid}"),
+            (None, None) => "a process".to_owned(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::units::{bytes, count, counted, duration, percent};
-use super::{Anomaly, DeviceSummary, Summary};
+use super::{Anomaly, DeviceSummary, Summary, ranks, verdict};
 use crate::event::SourceState;
 use crate::guest::log::printable;
 use crate::ledger::DropReason;
 use crate::semconv;
 use crate::text::cut;
 
+const TOP_FINDINGS: usize = 5;
 const TOP_KERNELS: usize = 8;
 const MOST_LINES: usize = 8;
 const NAME_BYTES: usize = 72;
@@ -19,19 +20,39 @@ pub fn render(summaries: &[Summary]) -> String {
     if summaries.is_empty() {
         return "cupti-otel: the program never started CUDA, so there is nothing to show.\n".to_owned();
     }
+    let mut sections = sections("cupti-otel summary", summaries, TOP_FINDINGS, TOP_KERNELS);
+    sections.push([problems(summaries), export(summaries)].concat());
+    paragraphs(&sections)
+}
+
+/// What the program did, with its findings first.
+pub fn sections(title: &str, summaries: &[Summary], most_findings: usize, most_kernels: usize) -> Vec<Vec<String>> {
     let devices: Vec<&DeviceSummary> = summaries.iter().flat_map(|summary| &summary.devices).collect();
-    let mut overview = vec![match summaries.len() {
-        1 => "cupti-otel summary".to_owned(),
-        processes => format!("cupti-otel summary of {processes} processes"),
-    }];
-    overview.extend(busy(&devices));
-    let sections = [overview, kernels(&devices), copies(&devices), [problems(summaries), export(summaries)].concat()];
+    let title = match summaries.len() {
+        1 => title.to_owned(),
+        processes => format!("{title} of {processes} processes"),
+    };
+    let sentences = verdict::headline(summaries).into_iter().chain(ranks::straggler(summaries).map(|it| it.message));
+    vec![
+        std::iter::once(title).chain(sentences.map(|sentence| format!("  {sentence}"))).collect(),
+        verdict::findings(summaries, most_findings),
+        [busy(&devices), verdict::time(summaries)].concat(),
+        kernels(&devices, most_kernels),
+        copies(&devices),
+    ]
+}
+
+pub fn paragraphs(sections: &[Vec<String>]) -> String {
     let text = |lines: &Vec<String>| lines.iter().map(|line| printable(line) + "\n").collect::<String>();
     sections.iter().filter(|lines| !lines.is_empty()).map(text).collect::<Vec<_>>().join("\n")
 }
 
+pub fn short_name(name: &str) -> String {
+    if name.len() > NAME_BYTES { format!("{}…", cut(name, NAME_BYTES - 1)) } else { name.to_owned() }
+}
+
 /// Sums `N` amounts by key.
-fn totals<Key: Ord, const N: usize>(parts: impl Iterator<Item = (Key, [u64; N])>) -> BTreeMap<Key, [u64; N]> {
+pub fn totals<Key: Ord, const N: usize>(parts: impl Iterator<Item = (Key, [u64; N])>) -> BTreeMap<Key, [u64; N]> {
     let mut totals = BTreeMap::new();
     for (key, amounts) in parts {
         let sums: &mut [u64; N] = totals.entry(key).or_insert([0; N]);
@@ -40,7 +61,7 @@ fn totals<Key: Ord, const N: usize>(parts: impl Iterator<Item = (Key, [u64; N])>
     totals
 }
 
-fn total(amounts: impl Iterator<Item = u64>) -> u64 {
+pub fn total(amounts: impl Iterator<Item = u64>) -> u64 {
     amounts.fold(0, u64::saturating_add)
 }
 
@@ -66,19 +87,19 @@ fn busy(devices: &[&DeviceSummary]) -> Vec<String> {
     by_device.into_iter().map(line).collect()
 }
 
-fn kernels(devices: &[&DeviceSummary]) -> Vec<String> {
+fn kernels(devices: &[&DeviceSummary], most: usize) -> Vec<String> {
     let listed = devices.iter().flat_map(|device| &device.kernels).filter(|kernel| kernel.launches > 0);
     let mut hottest: Vec<_> =
         totals(listed.map(|kernel| (kernel.name.as_str(), [kernel.nanos, kernel.launches]))).into_iter().collect();
     hottest.sort_by_key(|(_, amounts)| Reverse(*amounts));
-    hottest.truncate(TOP_KERNELS);
+    hottest.truncate(most);
     let all_nanos = total(devices.iter().map(|device| device.kernel_nanos));
     let all_launches = total(devices.iter().map(|device| device.launches));
     let rest = |all: u64, index: usize| all.saturating_sub(total(hottest.iter().map(|(_, amounts)| amounts[index])));
     let others =
         Some(("all others", [rest(all_nanos, 0), rest(all_launches, 1)])).filter(|(_, [_, launches])| *launches > 0);
     let row = |(name, [nanos, launches]): (&str, [u64; 2])| {
-        let shown = if name.len() > NAME_BYTES { format!("{}…", cut(name, NAME_BYTES - 1)) } else { name.to_owned() };
+        let shown = short_name(name);
         format!("  {:>9}  {:>5}  {:>10}  {shown}", duration(nanos), percent(nanos, all_nanos), count(launches))
     };
     table(
@@ -97,12 +118,12 @@ fn copies(devices: &[&DeviceSummary]) -> Vec<String> {
     table(format!("  {:>9}  {:>17}", "time", "copies"), rows.map(row))
 }
 
-fn table(heading: String, rows: impl Iterator<Item = String>) -> Vec<String> {
+pub fn table(heading: String, rows: impl Iterator<Item = String>) -> Vec<String> {
     let lines: Vec<String> = std::iter::once(heading).chain(rows).collect();
     if lines.len() > 1 { lines } else { Vec::new() }
 }
 
-fn problems(summaries: &[Summary]) -> Vec<String> {
+pub fn problems(summaries: &[Summary]) -> Vec<String> {
     let processes = |number| counted(number, "process", "processes");
     let untraced = summaries.iter().filter_map(|summary| {
         let cause = match summary.state {

@@ -11,8 +11,6 @@ use crate::pipeline::timeline::Timeline;
 use crate::semconv;
 use crate::summary::{CopyTotal, DeviceSummary};
 
-/// More than a summary shows, so that several processes' lists merge well.
-const KERNELS_IN_SUMMARY: usize = 64;
 const MOST_CONTEXTS: usize = 4096;
 
 #[derive(Default)]
@@ -114,7 +112,7 @@ impl DeviceMetrics {
         points.level(semconv::MEMORY_ALLOCATED_METRIC, labels(), held);
     }
 
-    pub fn summary(&mut self, id: DeviceId, directory: &Directory) -> DeviceSummary {
+    pub fn summary(&mut self, id: DeviceId, directory: &Directory, most_kernels: usize) -> DeviceSummary {
         let copy = |(&direction, copies): (_, &Copies)| CopyTotal {
             direction,
             count: copies.count,
@@ -128,7 +126,7 @@ impl DeviceMetrics {
             active_nanos: self.active.map_or(0, |(first, last)| last.nanos_since(first)),
             launches: self.launches,
             kernel_nanos: self.kernel_nanos,
-            kernels: self.kernels.totals(KERNELS_IN_SUMMARY, directory),
+            kernels: self.kernels.totals(most_kernels, directory),
             copies: self.copies.iter().map(copy).collect(),
         }
     }

@@ -22,7 +22,7 @@ use crate::event::{CallKind, CudaError, DeviceId, NameId, SourceState, Time};
 use crate::ledger::RecordCounts;
 use crate::semconv;
 use crate::settings::{PipelineSettings, Temporality};
-use crate::summary::{Anomaly, Summary};
+use crate::summary::{Anomaly, Summary, findings};
 
 /// Above the 1,500 functions that there are.
 const MOST_CALL_SERIES: usize = 2048;
@@ -50,6 +50,7 @@ pub struct Metrics {
     destroyed_contexts: Vec<u32>,
     calls: HashMap<(NameId, Option<CudaError>), Calls>,
     anomalies: BTreeMap<Anomaly, Counter>,
+    findings: BTreeMap<findings::Kind, Counter>,
     outcomes: BTreeMap<(&'static str, Option<&'static str>), Counter>,
     state: (SourceState, Time),
     observed: Counter,
@@ -69,6 +70,7 @@ impl Metrics {
             destroyed_contexts: Vec::new(),
             calls: HashMap::default(),
             anomalies: BTreeMap::new(),
+            findings: BTreeMap::new(),
             outcomes: BTreeMap::new(),
             state: (SourceState::Tracing, start),
             observed: Counter::default(),
@@ -115,6 +117,10 @@ impl Metrics {
 
     pub fn note(&mut self, anomaly: Anomaly, count: u64) {
         self.anomalies.entry(anomaly).or_default().add(count);
+    }
+
+    pub fn count_findings(&mut self, totals: impl Iterator<Item = (findings::Kind, u64)>) {
+        totals.for_each(|(kind, total)| self.findings.entry(kind).or_default().raise_to(total));
     }
 
     pub fn count_memory(&mut self, device: DeviceId, context: u32, bytes: i64) {
@@ -180,6 +186,10 @@ impl Metrics {
             points.counter(semconv::API_CALLS_METRIC, labels(), &mut calls.count);
             points.counter(semconv::API_TIME_METRIC, labels(), &mut calls.nanos);
         }
+        for (kind, counter) in &mut self.findings {
+            let labels = Attributes::default().text(semconv::FINDING_KIND, kind.name());
+            points.counter(semconv::FINDINGS_METRIC, labels, counter);
+        }
         self.collect_own(records, &mut points);
         points.send();
     }
@@ -208,7 +218,7 @@ impl Metrics {
         }
     }
 
-    pub fn summary(&mut self, directory: &Directory) -> Summary {
+    pub fn summary(&mut self, directory: &Directory, most_kernels: usize) -> Summary {
         let mut failed_calls = BTreeMap::new();
         for ((function, error), calls) in &self.calls {
             if let Some(error) = error {
@@ -218,7 +228,7 @@ impl Metrics {
         }
         Summary {
             state: self.state.0,
-            devices: self.devices().map(|(id, device)| device.summary(id, directory)).collect(),
+            devices: self.devices().map(|(id, device)| device.summary(id, directory, most_kernels)).collect(),
             failed_calls,
             anomalies: self.anomalies.iter().map(|(anomaly, counter)| (*anomaly, counter.total)).collect(),
             ..Summary::default()

@@ -79,8 +79,13 @@ impl Emitter {
             .describe(operation("work"), &outputs.directory)
             .known(semconv::LAST_KERNELS, last_kernels.flatten());
         let links = group.placement.links.iter().map(|&(kind, to)| link(kind, to)).collect();
-        let work =
-            Span { links, ..span(semconv::WORK_SPAN, attributes.nonzero(semconv::OMITTED, group.records - records)) };
+        let events =
+            group.findings.events((group.totals.start, group.totals.end), &outputs.findings, &outputs.directory);
+        let work = Span {
+            links,
+            events,
+            ..span(semconv::WORK_SPAN, attributes.nonzero(semconv::OMITTED, group.records - records))
+        };
         let (own, work) = (group.placement.span, error.into_iter().fold(work, failed));
         self.write_one(own, group.placement.parent, (group.totals.start, group.totals.end), &work, outputs);
 

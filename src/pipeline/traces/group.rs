@@ -7,6 +7,7 @@ use super::placement::Placement;
 use super::totals::{KernelSum, Totals};
 use crate::event::{Time, Work};
 use crate::pipeline::directory::Directory;
+use crate::pipeline::findings::Raised;
 use crate::pipeline::item::{Launch, Range, RangeProgress};
 
 /// More than any span takes, apart from its names.
@@ -33,6 +34,7 @@ pub struct Group {
     /// The end of its latest call or range.
     pub active: Time,
     pub totals: Totals,
+    pub findings: Raised,
     /// The first.
     pub failure: Option<Failure>,
     /// Each after the one around it.
@@ -57,6 +59,7 @@ impl Group {
             opened: time,
             active: time,
             totals: Totals::new(time),
+            findings: Raised::default(),
             failure: None,
             pieces: Vec::new(),
             launches,

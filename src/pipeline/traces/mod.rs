@@ -96,6 +96,7 @@ impl Traces {
                 Some(group) => group,
                 None => self.group(key, time, outputs),
             };
+            group.findings.take_from(&mut outputs.findings);
             if let Some(failure) = failure.take_if(|_| mode == Mode::Auto || group.room(cap) > 0) {
                 group.fail(failure);
             }

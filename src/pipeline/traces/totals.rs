@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 
 use crate::event::{Call, CallKind, DeviceId, Op, Time, Timing, Work};
+use crate::pipeline::breakdown::Breakdown;
 use crate::pipeline::directory::{Directory, ShortId};
 use crate::pipeline::item::Launch;
 use crate::pipeline::otlp::Attributes;
@@ -31,6 +32,7 @@ pub struct Totals {
     pub start: Time,
     pub end: Time,
     busy: Timeline,
+    breakdown: Breakdown,
     calls: u32,
     failed_calls: u32,
     inferred_calls: u32,
@@ -55,6 +57,7 @@ impl Totals {
             start: time,
             end: time,
             busy: Timeline::default(),
+            breakdown: Breakdown::default(),
             calls: 0,
             failed_calls: 0,
             inferred_calls: 0,
@@ -116,6 +119,7 @@ impl Totals {
     fn add_op(&mut self, op: &Op, directory: &mut Directory) {
         if op.is_timed() {
             self.cover(op.start, op.end);
+            self.breakdown.add(op, &self.busy, directory);
             self.busy.add(op.start, op.end);
             self.timing = Some(op.timing);
         } else {
@@ -149,7 +153,8 @@ impl Totals {
         let only_device = self.devices.filter(|(lowest, highest)| lowest == highest);
         let device = only_device.and_then(|(id, _)| directory.device(id));
         let timing = self.timing.unwrap_or(if self.has_untimed { Timing::None } else { Timing::Host });
-        attributes
+        self.breakdown
+            .describe(attributes, busy)
             .known(semconv::HW_ID, device.map(|device| &device.uuid))
             .known(semconv::HW_MODEL, device.map(|device| &device.model))
             .text(semconv::TIMING_SOURCE, semconv::timing(timing))

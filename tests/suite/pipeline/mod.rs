@@ -2,6 +2,7 @@
 
 mod correlation;
 mod faults;
+mod findings;
 mod limits;
 mod metrics;
 mod parents;

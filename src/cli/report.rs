@@ -1,0 +1,110 @@
+//! `cupti-otel report`.
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Args;
+
+use super::replay::with_progress;
+use super::{FAILURE, fail};
+use crate::recording::Recording;
+use crate::report::baseline::Comparison;
+use crate::report::guards::Limits;
+use crate::report::{Report, json, text};
+use crate::settings::{Flags, Settings};
+use crate::summary::findings::Kind;
+
+pub const AFTER_HELP: &str = "\
+Examples:
+  cupti-otel report train.rec --html train.html
+  cupti-otel report train.rec --max-gap 20ms --baseline main.rec --max-slowdown 10%
+
+The exit status is 1 if a guard fails or a file cannot be read or written, and 2 for a wrong flag or setting.";
+
+const GUARDS: &str = "Guards, which make the exit status 1";
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// The path that was given to --record
+    recording: PathBuf,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+    /// Show which kernels are slower or faster than in this recording
+    #[arg(long, value_name = "RECORDING")]
+    baseline: Option<PathBuf>,
+    /// A YAML file of settings, such as the findings' thresholds. CUPTI_OTEL_* variables override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The longest that a kernel may run, such as 50ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = GUARDS)]
+    max_kernel: Option<Duration>,
+    /// The longest that a GPU may be idle between its first work and its last
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = GUARDS)]
+    max_gap: Option<Duration>,
+    /// The greatest share of the time that the GPUs may be idle, such as 20%
+    #[arg(long, value_name = "PERCENT", value_parser = share, help_heading = GUARDS)]
+    max_idle: Option<f64>,
+    /// How much slower than in the baseline a kernel with 1% of the time or more may be
+    #[arg(long, value_name = "PERCENT", value_parser = share, requires = "baseline", help_heading = GUARDS)]
+    max_slowdown: Option<f64>,
+    /// Kinds of finding that there must be none of, joined by commas
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', value_parser = kind_names(), help_heading = GUARDS)]
+    fail_on: Vec<String>,
+}
+
+const ANY_KIND: &str = "any";
+
+fn kind_names() -> Vec<&'static str> {
+    std::iter::once(ANY_KIND).chain(Kind::ALL.map(Kind::name)).collect()
+}
+
+/// The sign is required, since 0.2 could mean a fifth or a fifth of a percent.
+fn share(text: &str) -> Result<f64, &'static str> {
+    let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    percent.filter(|it| it.is_finite() && *it >= 0.0).map(|it| it / 100.0).ok_or("give a percentage, such as 20%")
+}
+
+impl ReportArgs {
+    pub fn flags(&self) -> Flags {
+        let mut flags = Flags::default();
+        flags.config.clone_from(&self.config);
+        flags
+    }
+
+    fn limits(&self) -> Limits {
+        let is_named = |kind: &Kind| self.fail_on.iter().any(|name| name == ANY_KIND || name == kind.name());
+        let kinds = Kind::ALL.into_iter().filter(is_named).collect();
+        Limits { kernel: self.max_kernel, gap: self.max_gap, idle: self.max_idle, slowdown: self.max_slowdown, kinds }
+    }
+}
+
+pub fn report(args: &ReportArgs, settings: &Settings) -> ExitCode {
+    attempt(args, settings).unwrap_or_else(|error| fail(FAILURE, error))
+}
+
+fn attempt(args: &ReportArgs, settings: &Settings) -> Result<ExitCode, Box<dyn Error>> {
+    let report = read(&args.recording, settings)?;
+    let baseline = args.baseline.as_deref().map(|path| read(path, settings)).transpose()?;
+    let comparison = baseline.map(|baseline| Comparison::new(&baseline, &report));
+    let outcomes = args.limits().check(&report, comparison.as_ref());
+    let printed = match args.json {
+        true => format!("{:#}\n", json::document(&report, comparison.as_ref(), &outcomes)),
+        false => text::render(&report, comparison.as_ref(), &outcomes),
+    };
+    // A reader that has seen enough, such as `head`, changes no status.
+    match io::stdout().write_all(printed.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(format!("cannot print: {error}").into()),
+        _ if outcomes.iter().all(|outcome| outcome.passed) => Ok(ExitCode::SUCCESS),
+        _ => Ok(ExitCode::from(FAILURE)),
+    }
+}
+
+fn read(path: &Path, settings: &Settings) -> Result<Report, Box<dyn Error>> {
+    let mut recording = Recording::open(path)?;
+    let bytes = recording.bytes;
+    Ok(with_progress("reading", bytes, |progress| Report::read(&mut recording, settings, || None, progress))?)
+}

@@ -1,0 +1,52 @@
+//! Splits busy time into compute, communication and copies. Where they overlap, the first of these has the time.
+
+use super::directory::Directory;
+use super::otlp::Attributes;
+use super::timeline::Timeline;
+use crate::event::{Op, Work};
+use crate::semconv;
+use crate::summary::findings::is_communication;
+
+/// Unions of ever fewer operations. Each is the same as the next wider one until an operation tells them apart.
+#[derive(Default)]
+pub struct Breakdown {
+    kernels: Option<Timeline>,
+    compute: Option<Timeline>,
+}
+
+impl Breakdown {
+    /// Takes a timed operation just before `busy`, the union of them all, does.
+    #[inline]
+    pub fn add(&mut self, op: &Op, busy: &Timeline, directory: &mut Directory) {
+        if matches!(op.work, Work::Memcpy { .. } | Work::Memset { .. }) {
+            self.kernels.get_or_insert_with(|| busy.clone());
+            return;
+        }
+        if let Work::Kernel { name, .. } = op.work
+            && let name = directory.kernel(name)
+            && is_communication(directory.short(name))
+        {
+            self.compute.get_or_insert_with(|| self.kernels.as_ref().unwrap_or(busy).clone());
+        } else if let Some(compute) = &mut self.compute {
+            compute.add(op.start, op.end);
+        }
+        if let Some(kernels) = &mut self.kernels {
+            kernels.add(op.start, op.end);
+        }
+    }
+
+    /// Compute, communication and copies, which add up to `busy`.
+    pub fn split(&mut self, busy: u64) -> [u64; 3] {
+        let kernels = self.kernels.as_mut().map_or(busy, Timeline::busy_nanos).min(busy);
+        let compute = self.compute.as_mut().map_or(kernels, Timeline::busy_nanos).min(kernels);
+        [compute, kernels - compute, busy - kernels]
+    }
+
+    pub fn describe(&mut self, attributes: Attributes, busy: u64) -> Attributes {
+        let [compute, communication, copies] = self.split(busy);
+        attributes
+            .seconds(semconv::BUSY_COMPUTE, compute)
+            .seconds(semconv::BUSY_COMMUNICATION, communication)
+            .seconds(semconv::BUSY_COPIES, copies)
+    }
+}

@@ -1,0 +1,46 @@
+//! Finds memory that is given back to the driver and then asked for again.
+
+use std::time::Duration;
+
+use super::Shared;
+use super::device::DeviceWatch;
+use super::tallies::{Occurrence, Place, Subject};
+use crate::event::{Call, NameId, Time};
+use crate::pipeline::item::Scope;
+use crate::summary::findings::Kind;
+
+/// An allocation this long after a free does not replace it.
+const SOON: Duration = Duration::from_secs(1);
+
+/// Frees that no allocation has followed yet. Growth has none, and a teardown has nothing after it.
+#[derive(Default)]
+pub struct Allocations {
+    frees: u64,
+    nanos: u64,
+    latest: (Time, NameId, Place),
+}
+
+impl Allocations {
+    pub fn free(&mut self, call: &Call, scope: &Scope, device: &DeviceWatch) {
+        if self.latest.0 + SOON < call.start {
+            (self.frees, self.nanos) = (0, 0);
+        }
+        self.frees += 1;
+        // A free also waits for the GPU, which is no loss. Without device times the two cannot be told apart.
+        self.nanos = self.nanos.saturating_add(device.idle_during(call).unwrap_or(0));
+        self.latest = (call.end, call.function, Place::of(call, scope));
+    }
+
+    pub fn allocate(&mut self, call: &Call, device: &DeviceWatch, shared: &mut Shared) {
+        let (freed, function, place) = &self.latest;
+        if self.frees == 0 || *freed + SOON < call.start {
+            return;
+        }
+        self.frees -= 1;
+        let own = device.idle_during(call).unwrap_or(call.end.nanos_since(call.start));
+        let occurrence =
+            Occurrence::new(Kind::AllocationChurn, Subject::Function(*function), device.id, (call.start, call.end));
+        let nanos = own.saturating_add(std::mem::take(&mut self.nanos));
+        shared.tallies.add(occurrence.costing(nanos).sized(call.bytes), place);
+    }
+}

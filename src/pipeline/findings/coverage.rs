@@ -1,0 +1,93 @@
+//! Knows when work may be missing from what has been seen, so that such time is not taken for idle.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use foldhash::HashSet;
+
+use crate::event::{Call, CorrelationId, SourceState, Time};
+
+/// Past this many, the oldest two become one.
+const MOST_BLACKOUTS: usize = 256;
+/// More than the correlator holds.
+const MOST_EXPECTED: usize = 1 << 20;
+/// A loss is reported with no time of its own, within a flush or so.
+const AROUND_A_LOSS: Duration = Duration::from_millis(500);
+
+pub struct Coverage {
+    start: Time,
+    /// Pauses and losses, by their starts.
+    blackouts: VecDeque<(Time, Time)>,
+    /// Timed launches that are with the correlator, in the program's order.
+    expected: VecDeque<CorrelationId>,
+    /// Those that later ones went past. They may be running all the while.
+    overtaken: HashSet<CorrelationId>,
+}
+
+impl Coverage {
+    pub fn new(start: Time) -> Self {
+        Self { start, blackouts: VecDeque::new(), expected: VecDeque::new(), overtaken: HashSet::default() }
+    }
+
+    #[inline]
+    pub fn expect(&mut self, call: &Call) {
+        if is_timed(call) && self.expected.len() < MOST_EXPECTED {
+            self.expected.push_back(call.correlation);
+        }
+    }
+
+    #[inline]
+    pub fn arrive(&mut self, call: &Call) {
+        if is_timed(call) && (self.overtaken.is_empty() || !self.overtaken.remove(&call.correlation)) {
+            while let Some(earlier) = self.expected.pop_front().filter(|&next| next != call.correlation) {
+                if self.overtaken.len() < MOST_EXPECTED {
+                    self.overtaken.insert(earlier);
+                }
+            }
+        }
+    }
+
+    /// Whether every launch before the latest has been seen.
+    #[inline]
+    pub fn is_in_order(&self) -> bool {
+        self.overtaken.is_empty()
+    }
+
+    /// True when it ends a pause that began with the process.
+    pub fn set_state(&mut self, state: SourceState, time: Time) -> bool {
+        match (self.blackouts.back_mut().filter(|(_, end)| *end == Time::MAX), state) {
+            (Some((start, end)), SourceState::Tracing) => {
+                *end = time;
+                return *start <= self.start;
+            }
+            (None, SourceState::Tracing) | (Some(_), _) => {}
+            (None, _) => self.black_out(time, Time::MAX),
+        }
+        false
+    }
+
+    pub fn note_loss(&mut self, now: Time) {
+        if self.blackouts.back().is_none_or(|&(_, end)| end < now + AROUND_A_LOSS) {
+            self.black_out(now - AROUND_A_LOSS, now + AROUND_A_LOSS);
+        }
+    }
+
+    fn black_out(&mut self, start: Time, end: Time) {
+        if self.blackouts.len() == MOST_BLACKOUTS
+            && let Some((oldest, _)) = self.blackouts.pop_front()
+        {
+            self.blackouts[0].0 = oldest;
+        }
+        self.blackouts.push_back((start, end));
+    }
+
+    #[inline]
+    pub fn has_blackout(&self, start: Time, end: Time) -> bool {
+        self.blackouts.iter().rev().take_while(|blackout| start < blackout.1).any(|blackout| blackout.0 < end)
+    }
+}
+
+#[inline]
+fn is_timed(call: &Call) -> bool {
+    call.weight > 0.0 && call.ran_work()
+}

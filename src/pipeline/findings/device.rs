@@ -1,0 +1,289 @@
+//! Follows one device: splits its time, gives each idle gap a cause, and looks at each kernel and copy.
+
+use std::time::Duration;
+
+use super::Shared;
+use super::stretch::Stretch;
+use super::tallies::{Occurrence, Place, Subject};
+use crate::event::{Call, CallKind, DeviceId, Direction, NameId, Op, Shape, Time, Timing, Work};
+use crate::pipeline::breakdown::Breakdown;
+use crate::pipeline::directory::Directory;
+use crate::pipeline::item::{Launch, Scope, extent};
+use crate::pipeline::timeline::Timeline;
+use crate::summary::findings::{DeviceTime, Kind, is_communication};
+
+/// The cost of a shorter kernel is its launch, whatever its grid.
+const SHORTEST_SMALL_GRID: u64 = 100_000;
+/// How long work that was not timed is taken to run on, on a stream that nothing timed has followed it on.
+const UNTIMED_WORK: Duration = Duration::from_secs(1);
+
+/// What a wait would be for.
+#[derive(Clone, Copy, Default)]
+enum Latest {
+    #[default]
+    Waited,
+    Readback(u64),
+    LargeCopy,
+    Work,
+}
+
+/// The host has waited for the device, and has launched nothing since.
+struct Wait {
+    occurrence: Occurrence,
+    place: Place,
+    /// Whether the call alone shows that the device had nothing left to do.
+    drained: bool,
+}
+
+#[derive(Default)]
+pub struct DeviceWatch {
+    pub id: DeviceId,
+    busy: Timeline,
+    breakdown: Breakdown,
+    /// From its first work to its last, timed or not.
+    active: Option<(Time, Time)>,
+    /// The end of the timed work so far, or the start of untimed work that came first.
+    frontier: Time,
+    unobserved: u64,
+    /// Untimed work was launched after the last timed work.
+    is_blind: bool,
+    /// Until then, untimed work may be running on another stream.
+    doubtful_until: Time,
+    stream: Option<u32>,
+    has_many_streams: bool,
+    longest_kernel: u64,
+    longest_gap: u64,
+    /// The time since the frontier that loading code accounts for.
+    explained: u64,
+    /// The application's trace that launched last.
+    trace: Option<[u8; 16]>,
+    latest: Latest,
+    wait: Option<Wait>,
+    stretch: Stretch,
+}
+
+impl DeviceWatch {
+    pub fn new(id: DeviceId) -> Self {
+        Self { id, ..Self::default() }
+    }
+
+    /// A server that waits between requests has no problem.
+    #[inline]
+    pub fn is_new_request(&self, scope: &Scope) -> bool {
+        self.trace.zip(scope.parent).is_some_and(|(last, parent)| last != parent.trace_id)
+    }
+
+    pub fn explain(&mut self, start: Time, end: Time) {
+        self.explained = self.explained.saturating_add(end.nanos_since(start.max(self.frontier)));
+        self.stretch.interrupt();
+    }
+
+    pub fn idle_during(&self, call: &Call) -> Option<u64> {
+        (!self.is_blind).then(|| call.end.nanos_since(call.start.max(self.frontier)))
+    }
+
+    pub fn synchronize(&mut self, call: &Call, scope: &Scope, directory: &Directory) {
+        let function = directory.text(call.function);
+        let is_for_all = matches!(function, "cudaDeviceSynchronize" | "cuCtxSynchronize");
+        let is_for_stream = matches!(function, "cudaStreamSynchronize" | "cuStreamSynchronize");
+        if is_for_all {
+            self.doubtful_until = self.doubtful_until.min(call.end);
+        }
+        self.start_wait(call, scope, is_for_all || (is_for_stream && !self.has_many_streams));
+    }
+
+    fn start_wait(&mut self, call: &Call, scope: &Scope, drained: bool) {
+        self.stretch.interrupt();
+        let (kind, subject, size) = match std::mem::take(&mut self.latest) {
+            Latest::Waited | Latest::LargeCopy => return,
+            Latest::Readback(bytes) => (Kind::ReadbackInLoop, Subject::None, bytes),
+            Latest::Work => (Kind::SyncInLoop, Subject::Function(call.function), 0),
+        };
+        let occurrence = Occurrence::new(kind, subject, self.id, (call.start, call.end)).sized(size);
+        self.wait = Some(Wait { occurrence, place: Place::of(call, scope), drained });
+    }
+
+    /// Takes a launch that ran work, before its operations.
+    #[inline]
+    pub fn launch(&mut self, launch: &Launch, shared: &mut Shared, directory: &Directory) {
+        let (call, scope) = (launch.call.as_ref(), &launch.scope);
+        let times = extent(&launch.ops, None);
+        let gap = times.and_then(|(start, _)| self.gap_before(start, launch, shared));
+        if times.is_none() || !launch.ops.iter().all(Op::is_timed) {
+            call.into_iter().for_each(|call| self.go_blind(call.start, call.end));
+        }
+        let waited = self.wait.is_some();
+        if waited {
+            self.end_wait(gap, launch, shared);
+        }
+        match (gap, times, call) {
+            (Some(gap), Some((start, _)), _) if gap >= shared.limits.long_gap => {
+                self.long_gap(gap, start, launch, shared)
+            }
+            (Some(gap), Some(times), Some(call)) if !waited && call.kind != CallKind::Graph => {
+                self.stretch.extend(gap, times, call, scope, &mut shared.tallies);
+            }
+            _ => self.stretch.interrupt(),
+        }
+        (self.explained, self.trace, self.latest) = (0, scope.parent.map(|parent| parent.trace_id), Latest::Work);
+        if let Some(call) = call.filter(|call| call.kind == CallKind::Memcpy) {
+            self.note_copy(call, launch, shared.limits.small_copy, directory);
+        }
+    }
+
+    /// How long the device was idle before work that started then, if that is known.
+    #[inline]
+    fn gap_before(&mut self, start: Time, launch: &Launch, shared: &Shared) -> Option<u64> {
+        let was_blind = std::mem::take(&mut self.is_blind);
+        self.active?;
+        let is_blacked_out = shared.coverage.has_blackout(self.frontier, start);
+        if is_blacked_out {
+            self.doubtful_until = start + UNTIMED_WORK;
+        }
+        if was_blind || is_blacked_out || (self.has_many_streams && self.frontier < self.doubtful_until) {
+            self.unobserved = self.unobserved.saturating_add(start.nanos_since(self.frontier));
+            return None;
+        }
+        // From the launch on, a later launch on another stream may yet turn out to have run.
+        let launched = launch.call.as_ref().filter(|_| self.has_many_streams).map_or(start, |call| call.end);
+        let gap = shared.coverage.is_in_order().then(|| start.min(launched).nanos_since(self.frontier))?;
+        self.longest_gap = self.longest_gap.max(gap);
+        Some(gap)
+    }
+
+    #[inline]
+    fn go_blind(&mut self, start: Time, end: Time) {
+        if self.active.is_none() {
+            self.frontier = start;
+        }
+        self.cover(start, end);
+        (self.is_blind, self.doubtful_until) = (true, end + UNTIMED_WORK);
+    }
+
+    #[inline]
+    fn cover(&mut self, start: Time, end: Time) {
+        let (first, last) = self.active.unwrap_or((start, end));
+        self.active = Some((first.min(start), last.max(end)));
+    }
+
+    /// A wait costs the idle time after it, since the host has nothing queued.
+    fn end_wait(&mut self, gap: Option<u64>, launch: &Launch, shared: &mut Shared) {
+        let (Some(Wait { occurrence, place, drained }), Some(call)) = (self.wait.take(), &launch.call) else { return };
+        let (returned, launched) =
+            (occurrence.instance.end, if call.kind == CallKind::Memcpy { call.start } else { call.end });
+        let by_calls =
+            || (drained && !shared.coverage.has_blackout(returned, launched)).then(|| launched.nanos_since(returned));
+        let idle = gap.or_else(by_calls).unwrap_or(0).saturating_sub(self.explained);
+        if (1..shared.limits.long_gap).contains(&idle) && !self.is_new_request(&launch.scope) {
+            shared.tallies.add(occurrence.costing(idle), &place);
+        }
+    }
+
+    #[cold]
+    fn long_gap(&mut self, gap: u64, start: Time, launch: &Launch, shared: &mut Shared) {
+        self.stretch.interrupt();
+        let unexplained = gap.saturating_sub(self.explained);
+        if unexplained < shared.limits.long_gap {
+            return;
+        }
+        let (subject, place) = match &launch.call {
+            Some(call) if call.end.nanos_since(self.frontier) < gap / 2 => (Subject::Queue, Place::of_launch(launch)),
+            _ => shared.host.blame(self.frontier, start, Place::of_launch(launch)),
+        };
+        if subject != Subject::None || place.scope.range.is_some() || !self.is_new_request(&launch.scope) {
+            let occurrence = Occurrence::new(Kind::IdleGap, subject, self.id, (self.frontier, start));
+            shared.tallies.add(occurrence.costing(unexplained), &place);
+        }
+    }
+
+    fn note_copy(&mut self, call: &Call, launch: &Launch, small_copy: u64, directory: &Directory) {
+        let (bytes, direction, pageable) = match launch.ops.first().map(|op| op.work) {
+            Some(Work::Memcpy { bytes, direction, pageable, .. }) => (bytes, direction, pageable),
+            _ => (call.bytes, call.direction, false),
+        };
+        match direction {
+            Direction::HostToDevice | Direction::DeviceToHost if bytes > small_copy => self.latest = Latest::LargeCopy,
+            Direction::DeviceToHost => {
+                self.latest = Latest::Readback(bytes);
+                if pageable || !directory.text(call.function).ends_with("Async") {
+                    self.start_wait(call, &launch.scope, !self.has_many_streams);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a timed operation.
+    #[inline]
+    pub fn run(&mut self, op: &Op, launch: &Launch, shared: &mut Shared, directory: &mut Directory) {
+        match op.work {
+            Work::Kernel { name, shape } => {
+                self.longest_kernel = self.longest_kernel.max(op.nanos());
+                if op.nanos() >= SHORTEST_SMALL_GRID.min(shared.limits.long_kernel) {
+                    self.look_at_kernel(op, (name, shape), launch, shared, directory);
+                }
+            }
+            Work::Memcpy { bytes, direction, pageable: true, .. } if bytes > shared.limits.small_copy => {
+                let occurrence =
+                    Occurrence::new(Kind::PageableCopy, Subject::Copy(direction), self.id, (op.start, op.end));
+                shared.tallies.add(occurrence.sized(bytes).weighted(launch), &Place::of_launch(launch));
+            }
+            _ => {}
+        }
+        if op.timing == Timing::Cupti {
+            self.has_many_streams |= *self.stream.get_or_insert(op.site.stream) != op.site.stream;
+        }
+        self.breakdown.add(op, &self.busy, directory);
+        self.busy.add(op.start, op.end);
+        self.cover(op.start, op.end);
+        self.frontier = self.frontier.max(op.end);
+    }
+
+    fn look_at_kernel(
+        &self,
+        op: &Op,
+        (name, shape): (NameId, Shape),
+        launch: &Launch,
+        shared: &mut Shared,
+        directory: &mut Directory,
+    ) {
+        let name = directory.kernel(name);
+        let occurrence = |kind| Occurrence::new(kind, Subject::Kernel(name), self.id, (op.start, op.end));
+        if op.nanos() >= shared.limits.long_kernel {
+            shared.tallies.add(occurrence(Kind::LongKernel), &Place::of_launch(launch));
+        }
+        let blocks = shape.grid.iter().fold(1_u64, |blocks, &side| blocks.saturating_mul(side.into()));
+        let multiprocessors = directory.device(self.id).map_or(0, |device| device.multiprocessors);
+        let filled = blocks as f64 / f64::from(multiprocessors);
+        // While earlier work still runs, that fills the rest. Collectives keep their grids small on purpose.
+        let alone = op.end.nanos_since(op.start.max(self.frontier));
+        if blocks > 0
+            && filled < shared.limits.small_grid
+            && alone >= SHORTEST_SMALL_GRID
+            && !is_communication(directory.short(name))
+        {
+            let mut occurrence = occurrence(Kind::SmallGrid).costing((alone as f64 * (1.0 - filled)) as u64);
+            occurrence.instance.multiprocessors = multiprocessors;
+            shared.tallies.add(occurrence.sized(blocks).weighted(launch), &Place::of_launch(launch));
+        }
+    }
+
+    pub fn time(&mut self) -> Option<DeviceTime> {
+        let (first, last) = self.active?;
+        let busy = self.busy.busy_nanos();
+        let [compute, communication, copies] = self.breakdown.split(busy);
+        let rest = last.nanos_since(first).saturating_sub(busy);
+        let unobserved = self.unobserved.saturating_add(last.nanos_since(self.frontier)).min(rest);
+        let Self { id, longest_kernel, longest_gap, .. } = *self;
+        Some(DeviceTime {
+            id,
+            compute,
+            communication,
+            copies,
+            idle: rest - unobserved,
+            unobserved,
+            longest_kernel,
+            longest_gap,
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! Puts findings on the `gpu work` span of the launch that raised them.
+
+use opentelemetry_proto::tonic::trace::v1::span::Event;
+
+use super::Findings;
+use super::tallies::{Key, Sum};
+use crate::event::Time;
+use crate::pipeline::directory::Directory;
+use crate::pipeline::otlp::Attributes;
+use crate::semconv;
+
+const MOST_EVENTS: usize = 16;
+
+/// The findings of one `gpu work` span.
+#[derive(Default)]
+pub struct Raised(Vec<(Key, Sum)>);
+
+impl Raised {
+    /// Takes what the latest launch raised.
+    #[inline]
+    pub fn take_from(&mut self, findings: &mut Findings) {
+        while let Some((key, sum)) = findings.shared.tallies.latest.pop() {
+            if let Some((_, known)) = self.0.iter_mut().find(|(known, _)| *known == key) {
+                known.add(&sum);
+            } else if self.0.len() < MOST_EVENTS {
+                self.0.push((key, sum));
+            }
+        }
+    }
+
+    /// A gap can begin before the span does, and backends expect an event within its span.
+    pub fn events(&self, (start, end): (Time, Time), findings: &Findings, directory: &Directory) -> Vec<Event> {
+        let event = |(key, sum): &(Key, Sum)| {
+            let finding = findings.shared.tallies.finding(key, sum, directory);
+            let attributes = Attributes::default()
+                .text(semconv::FINDING_KIND, finding.kind.name())
+                .text(semconv::FINDING_MESSAGE, finding.message())
+                .text(semconv::FINDING_ADVICE, finding.advice())
+                .seconds(semconv::FINDING_COST, finding.nanos)
+                .count(semconv::FINDING_COUNT, finding.count)
+                .known(semconv::FINDING_RANGE, finding.range)
+                .nonzero(semconv::THREAD_ID, finding.worst.thread.unwrap_or_default().0)
+                .known(semconv::THREAD_NAME, finding.thread_name);
+            Event {
+                time_unix_nano: finding.worst.start.min(end).max(start).unix_nanos(),
+                name: semconv::FINDING_EVENT.to_owned(),
+                attributes: attributes.0,
+                ..Event::default()
+            }
+        };
+        self.0.iter().map(event).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! Tells code that is loaded while the program starts from code that is loaded while it serves.
+
+use std::time::Duration;
+
+use super::Shared;
+use super::device::DeviceWatch;
+use super::tallies::{Occurrence, Place, Subject};
+use crate::event::{Call, CallKind, Time};
+use crate::pipeline::item::{Range, Scope};
+use crate::summary::findings::Kind;
+
+/// A few kernels that set up weights do not make a program warm, however far apart.
+const WARM_LAUNCHES: u32 = 100;
+
+pub struct Loads {
+    warm_up: Duration,
+    is_warm: bool,
+    /// Launches since the last load, and when the first was made.
+    launches: u32,
+    since: Time,
+}
+
+pub fn is_warm_up(range: &Range) -> bool {
+    let name = range.name.as_bytes();
+    let is_word =
+        |at: usize, word: &[u8]| name.get(at..at + word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
+    is_word(0, b"warm") && (is_word(4, b"up") || is_word(5, b"up"))
+}
+
+impl Loads {
+    pub fn new(warm_up: Duration) -> Self {
+        Self { warm_up, is_warm: warm_up.is_zero(), launches: 0, since: Time(0) }
+    }
+
+    pub fn end_warm_up(&mut self) {
+        self.is_warm = true;
+    }
+
+    #[inline]
+    pub fn observe(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
+        if call.module_bytes > 0 || call.kind == CallKind::LoadModule {
+            self.load(call, scope, device, shared);
+        } else if !self.is_warm && matches!(call.kind, CallKind::Kernel | CallKind::Graph) {
+            if self.launches == 0 {
+                self.since = call.start;
+            }
+            self.launches = self.launches.saturating_add(1);
+            self.is_warm = self.launches >= WARM_LAUNCHES && self.since + self.warm_up <= call.end;
+        }
+    }
+
+    #[cold]
+    fn load(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
+        if !self.is_warm {
+            self.launches = 0;
+            return device.explain(Time(0), Time::MAX);
+        }
+        // A compiler runs before an explicit load and calls no CUDA, so the silence before the call is its time.
+        let silent_since = scope.range.iter().map(|range| range.start).fold(shared.host.accounted_until, Time::max);
+        let was_compiled = call.kind == CallKind::LoadModule
+            && !device.is_new_request(scope)
+            && !shared.coverage.has_blackout(silent_since, call.start);
+        let start = if was_compiled { silent_since.min(call.start) } else { call.start };
+        device.explain(start, call.end);
+        let occurrence = Occurrence::new(Kind::LateLoad, Subject::None, device.id, (start, call.end));
+        shared.tallies.add(occurrence.sized(call.module_bytes.into()), &Place::of(call, scope));
+    }
+}

@@ -1,0 +1,142 @@
+//! Finds what costs the program time, from launches in the order that it made them. See `docs/findings.md`.
+
+mod allocations;
+mod coverage;
+mod device;
+mod events;
+mod host;
+mod loads;
+mod stretch;
+mod tallies;
+
+use std::rc::Rc;
+
+use self::allocations::Allocations;
+use self::coverage::Coverage;
+use self::device::DeviceWatch;
+pub use self::events::Raised;
+use self::host::Host;
+use self::loads::Loads;
+use self::tallies::Tallies;
+use super::directory::Directory;
+use super::item::{Launch, Range};
+use crate::event::{Call, CallKind, DeviceId, SourceState, Time};
+use crate::settings::Thresholds;
+use crate::summary::findings::{DeviceTime, Finding, Kind};
+
+pub struct Findings {
+    /// By ordinal.
+    devices: Vec<DeviceWatch>,
+    allocations: Allocations,
+    loads: Loads,
+    shared: Shared,
+}
+
+/// What every detector uses.
+struct Shared {
+    limits: Limits,
+    coverage: Coverage,
+    host: Host,
+    tallies: Tallies,
+}
+
+/// The thresholds, with times in nanoseconds.
+#[derive(Clone, Copy)]
+struct Limits {
+    long_kernel: u64,
+    long_gap: u64,
+    small_copy: u64,
+    small_grid: f64,
+}
+
+impl Findings {
+    pub fn new(thresholds: &Thresholds, start: Time) -> Self {
+        let limits = Limits {
+            long_kernel: thresholds.long_kernel.as_nanos() as u64,
+            long_gap: thresholds.long_gap.as_nanos() as u64,
+            small_copy: thresholds.small_copy as u64,
+            small_grid: thresholds.small_grid,
+        };
+        let (coverage, host) = (Coverage::new(start), Host::new(limits.long_gap));
+        Self {
+            devices: Vec::new(),
+            allocations: Allocations::default(),
+            loads: Loads::new(thresholds.warm_up),
+            shared: Shared { limits, coverage, host, tallies: Tallies::new(thresholds) },
+        }
+    }
+
+    /// Takes each call as it enters the correlator.
+    #[inline]
+    pub fn expect(&mut self, call: &Call) {
+        self.shared.coverage.expect(call);
+    }
+
+    /// Takes each launch as it leaves.
+    #[inline]
+    pub fn observe(&mut self, launch: &Launch, directory: &mut Directory) {
+        let Self { devices, allocations, loads, shared } = self;
+        shared.tallies.latest.clear();
+        let id = launch.ops.first().map(|op| op.site.device).or(launch.call.as_ref().map(|call| call.device));
+        let device = watch(devices, id.unwrap_or_default());
+        if let Some(call) = &launch.call {
+            shared.coverage.arrive(call);
+            loads.observe(call, &launch.scope, device, shared);
+            match call.kind {
+                _ if call.error.is_some() || call.captured => {}
+                CallKind::Synchronize => device.synchronize(call, &launch.scope, directory),
+                CallKind::Allocate => allocations.allocate(call, device, shared),
+                CallKind::Free => allocations.free(call, &launch.scope, device),
+                _ => {}
+            }
+            shared.host.note_call(call, &launch.scope);
+        }
+        if !launch.ops.is_empty() || launch.unrecorded().is_some() {
+            device.launch(launch, shared, directory);
+        }
+        // A graph can span devices.
+        for op in launch.ops.iter().filter(|op| op.is_timed()) {
+            watch(devices, op.site.device).run(op, launch, shared, directory);
+        }
+    }
+
+    pub fn end_range(&mut self, range: &Rc<Range>, time: Time) {
+        self.shared.host.note_range(range, time);
+        if loads::is_warm_up(range) {
+            self.loads.end_warm_up();
+        }
+    }
+
+    pub fn set_state(&mut self, state: SourceState, time: Time) {
+        if self.shared.coverage.set_state(state, time) {
+            self.loads.end_warm_up();
+        }
+    }
+
+    /// Calls or records were dropped about now.
+    pub fn note_loss(&mut self, now: Time) {
+        self.shared.coverage.note_loss(now);
+    }
+
+    /// Occurrences so far, of every kind. Nothing if findings are off.
+    pub fn counts(&self) -> impl Iterator<Item = (Kind, u64)> {
+        self.shared.tallies.counts()
+    }
+
+    /// The costliest first.
+    pub fn list(&self, most: usize, directory: &Directory) -> Vec<Finding> {
+        self.shared.tallies.list(most, directory)
+    }
+
+    pub fn time(&mut self) -> Vec<DeviceTime> {
+        self.devices.iter_mut().filter_map(DeviceWatch::time).collect()
+    }
+}
+
+#[inline]
+fn watch(devices: &mut Vec<DeviceWatch>, id: DeviceId) -> &mut DeviceWatch {
+    while devices.len() <= usize::from(id.0) {
+        devices.push(DeviceWatch::new(DeviceId(devices.len() as u8)));
+    }
+    &mut devices[usize::from(id.0)]
+}

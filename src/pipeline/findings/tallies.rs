@@ -1,0 +1,271 @@
+//! Sums occurrences by kind and place, and raises those that cost enough to be worth a person's time.
+
+use std::cmp::Reverse;
+use std::hash::{BuildHasher, Hasher};
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+
+use crate::event::{Call, DeviceId, Direction, NameId, ThreadId, Time};
+use crate::pipeline::directory::{Directory, ShortId};
+use crate::pipeline::item::{Launch, Range, Scope};
+use crate::semconv;
+use crate::settings::Thresholds;
+use crate::summary::findings::{Finding, Instance, Kind, NOT_STARTED, RANGE_SEPARATOR};
+
+/// Small costs are added up for this long.
+const WINDOW: Duration = Duration::from_secs(1);
+/// Later findings are summed by kind alone. As many again may be waiting to be raised.
+const MOST_FINDINGS: usize = 1024;
+/// The innermost ranges that a site names.
+const MOST_RANGES: usize = 8;
+
+/// Where the host was.
+#[derive(Clone, Default)]
+pub struct Place {
+    pub scope: Scope,
+    pub thread: Option<ThreadId>,
+}
+
+impl Place {
+    pub fn of(call: &Call, scope: &Scope) -> Self {
+        Self { scope: scope.clone(), thread: Some(call.thread) }
+    }
+
+    pub fn of_launch(launch: &Launch) -> Self {
+        launch.call.as_ref().map(|call| Self::of(call, &launch.scope)).unwrap_or_default()
+    }
+
+    /// Innermost first.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        let ranges = enclosing(self.scope.range.as_ref()).take(MOST_RANGES).map(|range| &*range.name);
+        ranges.chain(self.scope.step.iter().map(|step| &*step.name))
+    }
+
+    fn path(&self) -> String {
+        let mut names: Vec<&str> = self.names().collect();
+        names.reverse();
+        names.join(RANGE_SEPARATOR)
+    }
+
+    /// Hashes of the path without its digits, and of the digits. `step 1` and `step 2` are one place.
+    fn hashes(&self) -> (u64, u64) {
+        let (mut words, mut digits) = (FixedState::default().build_hasher(), 0_u64);
+        for name in self.names() {
+            name.as_bytes()
+                .split(u8::is_ascii_digit)
+                .filter(|word| !word.is_empty())
+                .for_each(|word| words.write(word));
+            words.write_u8(0);
+            digits = name
+                .bytes()
+                .filter(u8::is_ascii_digit)
+                .fold(digits, |sum, digit| sum.wrapping_mul(31) ^ u64::from(digit));
+        }
+        (words.finish(), digits)
+    }
+}
+
+/// The range and those around it, innermost first.
+pub fn enclosing(range: Option<&Rc<Range>>) -> impl Iterator<Item = &Rc<Range>> {
+    std::iter::successors(range, |range| range.outer.range.as_ref())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Subject {
+    None,
+    Kernel(ShortId),
+    Function(NameId),
+    Copy(Direction),
+    /// Work that had been launched and did not start.
+    Queue,
+    /// All that found no room.
+    Others,
+}
+
+#[derive(Clone, Copy)]
+pub struct Occurrence {
+    pub kind: Kind,
+    pub subject: Subject,
+    pub count: u32,
+    /// How many it stands for, when only some launches are timed.
+    pub weight: f32,
+    pub instance: Instance,
+}
+
+impl Occurrence {
+    pub fn new(kind: Kind, subject: Subject, device: DeviceId, (start, end): (Time, Time)) -> Self {
+        let instance = Instance { start, end, nanos: end.nanos_since(start), device, ..Instance::default() };
+        Self { kind, subject, count: 1, weight: 1.0, instance }
+    }
+
+    pub fn costing(self, nanos: u64) -> Self {
+        Self { instance: Instance { nanos, ..self.instance }, ..self }
+    }
+
+    pub fn sized(self, size: u64) -> Self {
+        Self { instance: Instance { size, ..self.instance }, ..self }
+    }
+
+    pub fn weighted(self, launch: &Launch) -> Self {
+        Self { weight: launch.call.as_ref().map_or(1.0, |call| call.weight), ..self }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    kind: Kind,
+    subject: Subject,
+    place: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Sum {
+    count: u64,
+    nanos: u64,
+    worst: Instance,
+}
+
+impl Sum {
+    pub fn add(&mut self, other: &Self) {
+        if self.count == 0 || other.worst.nanos > self.worst.nanos {
+            self.worst = other.worst;
+        }
+        self.count += other.count;
+        self.nanos = self.nanos.saturating_add(other.nanos);
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    path: String,
+    /// Until a second path with other digits comes.
+    digits: Option<u64>,
+    is_warm_up: bool,
+    raised: Sum,
+    window: Window,
+}
+
+#[derive(Default)]
+struct Window {
+    start: Time,
+    is_raised: bool,
+    pending: Sum,
+    weighted_nanos: f64,
+}
+
+pub struct Tallies {
+    thresholds: Thresholds,
+    all: HashMap<Key, Tally>,
+    findings: usize,
+    counts: [u64; Kind::ALL.len()],
+    /// What the latest launch raised, for its trace.
+    pub latest: Vec<(Key, Sum)>,
+}
+
+impl Tallies {
+    pub fn new(thresholds: &Thresholds) -> Self {
+        Self {
+            thresholds: *thresholds,
+            all: HashMap::default(),
+            findings: 0,
+            counts: Default::default(),
+            latest: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, occurrence: Occurrence, place: &Place) {
+        if !self.thresholds.enabled {
+            return;
+        }
+        let Occurrence { kind, subject, count, weight, instance } = occurrence;
+        let (words, digits) = place.hashes();
+        let key = self.admit(Key { kind, subject, place: words }, place, digits);
+        let Some(tally) = self.all.get_mut(&key).filter(|tally| !tally.is_warm_up) else { return };
+        if tally.digits.take_if(|first| *first != digits).is_some() {
+            tally.path = without_digits(&tally.path);
+        }
+        let window = &mut tally.window;
+        if !(window.start - WINDOW..window.start + WINDOW).contains(&instance.start) {
+            *window = Window { start: instance.start, ..Window::default() };
+        }
+        let worst = Instance { thread: place.thread, span: place.scope.parent, ..instance };
+        window.pending.add(&Sum { count: count.into(), nanos: instance.nanos, worst });
+        window.weighted_nanos += instance.nanos as f64 * f64::from(weight.max(1.0));
+        window.is_raised = window.is_raised || is_worth_raising(kind, window, instance.end, &self.thresholds);
+        if window.is_raised {
+            let sum = std::mem::take(&mut window.pending);
+            self.findings += usize::from(tally.raised.count == 0);
+            self.counts[kind as usize] += sum.count;
+            tally.raised.add(&sum);
+            self.latest.push((key, sum));
+        }
+    }
+
+    /// Makes sure that there is a tally for it, and returns that one's key.
+    fn admit(&mut self, key: Key, place: &Place, digits: u64) -> Key {
+        if self.all.contains_key(&key) {
+            return key;
+        }
+        if self.findings >= MOST_FINDINGS {
+            let key = Key { subject: Subject::Others, place: 0, ..key };
+            self.all.entry(key).or_default();
+            return key;
+        }
+        if self.all.len() >= 2 * MOST_FINDINGS {
+            self.all.retain(|_, tally| tally.raised.count > 0);
+        }
+        let is_warm_up = enclosing(place.scope.range.as_ref()).any(|range| super::loads::is_warm_up(range));
+        self.all.insert(key, Tally { path: place.path(), digits: Some(digits), is_warm_up, ..Tally::default() });
+        key
+    }
+
+    pub fn counts(&self) -> impl Iterator<Item = (Kind, u64)> {
+        Kind::ALL.into_iter().zip(self.counts).filter(|_| self.thresholds.enabled)
+    }
+
+    pub fn list(&self, most: usize, directory: &Directory) -> Vec<Finding> {
+        let mut raised: Vec<_> = self.all.iter().filter(|(_, tally)| tally.raised.count > 0).collect();
+        raised.sort_by_key(|(key, tally)| (Reverse(tally.raised.nanos), key.kind, tally.raised.worst.start, key.place));
+        raised.into_iter().take(most).map(|(key, tally)| self.finding(key, &tally.raised, directory)).collect()
+    }
+
+    pub fn finding(&self, key: &Key, sum: &Sum, directory: &Directory) -> Finding {
+        let subject = match key.subject {
+            Subject::None => None,
+            Subject::Kernel(name) => Some(directory.short(name).to_owned()),
+            Subject::Function(name) => Some(directory.text(name).to_owned()),
+            Subject::Copy(direction) => Some(semconv::direction(direction).replace('_', " ")),
+            Subject::Queue => Some(NOT_STARTED.to_owned()),
+            Subject::Others => Some(semconv::OTHER_KERNELS.to_owned()),
+        };
+        Finding {
+            kind: key.kind,
+            subject,
+            range: self.all.get(key).map(|tally| tally.path.clone()).filter(|path| !path.is_empty()),
+            count: sum.count,
+            nanos: sum.nanos,
+            worst: sum.worst,
+            thread_name: sum.worst.thread.and_then(|thread| directory.thread_name(thread)).map(str::to_owned),
+        }
+    }
+}
+
+fn is_worth_raising(kind: Kind, window: &Window, now: Time, thresholds: &Thresholds) -> bool {
+    let repeats = match kind {
+        Kind::LongKernel | Kind::IdleGap | Kind::LateLoad => return true,
+        Kind::PageableCopy | Kind::SmallGrid | Kind::LaunchBound => 1,
+        Kind::SyncInLoop | Kind::ReadbackInLoop | Kind::AllocationChurn => thresholds.loop_repeats,
+    };
+    window.pending.count >= repeats.into()
+        && u128::from(window.pending.nanos) >= thresholds.least_cost.as_nanos()
+        && window.weighted_nanos >= now.nanos_since(window.start) as f64 * thresholds.least_share
+}
+
+fn without_digits(path: &str) -> String {
+    let mut characters: Vec<char> = path.chars().map(|it| if it.is_ascii_digit() { '#' } else { it }).collect();
+    characters.dedup_by(|next, kept| *next == '#' && *kept == '#');
+    characters.into_iter().collect()
+}

@@ -1,0 +1,96 @@
+//! Compares each kernel's mean time with that in another recording.
+
+use std::collections::BTreeMap;
+
+use super::Report;
+use crate::summary::KernelTotal;
+use crate::summary::render::total;
+
+/// Two runs of one program differ by less.
+const NOISE: f64 = 0.05;
+
+pub struct Comparison {
+    /// The greatest difference in all first.
+    pub kernels: Vec<Change>,
+    /// Time in kernels, then and now.
+    pub kernel_nanos: [u64; 2],
+}
+
+pub struct Change {
+    pub name: String,
+    pub before: Option<KernelTotal>,
+    pub after: Option<KernelTotal>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Slower,
+    Faster,
+    Same,
+    New,
+    Gone,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Slower => "slower",
+            Self::Faster => "faster",
+            Self::Same => "same",
+            Self::New => "new",
+            Self::Gone => "gone",
+        }
+    }
+}
+
+pub fn mean_nanos(kernel: &KernelTotal) -> f64 {
+    kernel.nanos as f64 / kernel.launches.max(1) as f64
+}
+
+impl Change {
+    /// 0.1 if each launch takes a tenth longer. Unknown unless both recordings timed it.
+    pub fn slowdown(&self) -> Option<f64> {
+        let mean = |kernel: &Option<KernelTotal>| kernel.as_ref().map(mean_nanos).filter(|&mean| mean > 0.0);
+        Some(mean(&self.after)? / mean(&self.before)? - 1.0)
+    }
+
+    /// What the change costs over this run's launches, so that runs of different lengths compare.
+    pub fn nanos(&self) -> f64 {
+        match (&self.before, &self.after) {
+            (Some(before), Some(after)) if self.slowdown().is_some() => {
+                after.nanos as f64 - mean_nanos(before) * after.launches as f64
+            }
+            (None, Some(after)) => after.nanos as f64,
+            (Some(before), None) => -(before.nanos as f64),
+            _ => 0.0,
+        }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        match self.slowdown() {
+            Some(slowdown) if slowdown > NOISE => Verdict::Slower,
+            Some(slowdown) if slowdown < -NOISE => Verdict::Faster,
+            None if self.before.is_none() => Verdict::New,
+            None if self.after.is_none() => Verdict::Gone,
+            _ => Verdict::Same,
+        }
+    }
+}
+
+impl Comparison {
+    pub fn new(baseline: &Report, report: &Report) -> Self {
+        let both = [baseline.kernels(), report.kernels()];
+        let kernel_nanos = both.each_ref().map(|kernels| total(kernels.iter().map(|kernel| kernel.nanos)));
+        let mut pairs = BTreeMap::<String, [Option<KernelTotal>; 2]>::new();
+        for (side, kernels) in both.into_iter().enumerate() {
+            for kernel in kernels {
+                let name = kernel.name.clone();
+                pairs.entry(name).or_default()[side] = Some(kernel);
+            }
+        }
+        let mut kernels: Vec<Change> =
+            pairs.into_iter().map(|(name, [before, after])| Change { name, before, after }).collect();
+        kernels.sort_by(|one, other| other.nanos().abs().total_cmp(&one.nanos().abs()));
+        Self { kernels, kernel_nanos }
+    }
+}

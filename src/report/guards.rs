@@ -1,0 +1,90 @@
+//! Limits that a recording must keep, for a team's CI.
+
+use std::time::Duration;
+
+use super::Report;
+use super::baseline::{Change, Comparison};
+use crate::summary::findings::Kind;
+use crate::summary::units::{counted, duration, percent};
+use crate::summary::verdict::{all_time, merge};
+
+/// A kernel with less of all kernels' time is too noisy to fail a build for.
+const LEAST_SHARE: f64 = 0.01;
+
+#[derive(Default)]
+pub struct Limits {
+    pub kernel: Option<Duration>,
+    pub gap: Option<Duration>,
+    /// Shares, from 0 to 1.
+    pub idle: Option<f64>,
+    pub slowdown: Option<f64>,
+    pub kinds: Vec<Kind>,
+}
+
+pub struct Outcome {
+    /// The option, without its dashes.
+    pub guard: &'static str,
+    pub passed: bool,
+    pub message: String,
+}
+
+impl Limits {
+    pub fn check(&self, report: &Report, comparison: Option<&Comparison>) -> Vec<Outcome> {
+        let time = all_time(&report.summaries);
+        let longest = |what: &str, nanos: u64, limit: Duration| {
+            let (took, allowed) = (duration(nanos), duration(limit.as_nanos().try_into().unwrap_or(u64::MAX)));
+            (
+                u128::from(nanos) <= limit.as_nanos(),
+                format!("the longest {what} took {took}, and the limit is {allowed}"),
+            )
+        };
+        let idle = |limit: f64| {
+            let message =
+                format!("idle {} of the time, and the limit is {}", percent(time.idle, time.observed()), share(limit));
+            (time.idle as f64 <= limit * time.observed() as f64, message)
+        };
+        let checks = [
+            ("max-kernel", self.kernel.map(|limit| longest("kernel", time.longest_kernel, limit))),
+            ("max-gap", self.gap.map(|limit| longest("gap", time.longest_gap, limit))),
+            ("max-idle", self.idle.map(idle)),
+            ("max-slowdown", self.slowdown.zip(comparison).map(|(limit, comparison)| slowdown(limit, comparison))),
+            ("fail-on", (!self.kinds.is_empty()).then(|| findings(&self.kinds, report))),
+        ];
+        // Otherwise a build whose tracing broke would pass for ever.
+        let unmeasured = (time.observed() == 0).then(|| (false, "no GPU work was timed".to_owned()));
+        let outcome = |(guard, check): (_, Option<(bool, String)>)| {
+            let (passed, message) = check.map(|check| unmeasured.clone().unwrap_or(check))?;
+            Some(Outcome { guard, passed, message })
+        };
+        checks.into_iter().filter_map(outcome).collect()
+    }
+}
+
+fn share(share: f64) -> String {
+    format!("{}%", (share * 1e4).round() / 100.0)
+}
+
+fn slowdown(limit: f64, comparison: &Comparison) -> (bool, String) {
+    let least = comparison.kernel_nanos[1] as f64 * LEAST_SHARE;
+    let matters = |change: &&Change| change.after.as_ref().is_some_and(|after| after.nanos as f64 >= least);
+    let compared = comparison.kernels.iter().filter(matters).filter_map(|it| Some((it.slowdown()?, &it.name)));
+    match compared.max_by(|one, other| one.0.total_cmp(&other.0)) {
+        Some((most, _)) if most <= 0.0 => (true, "no kernel is slower".to_owned()),
+        Some((most, name)) => {
+            (most <= limit, format!("{name} is {} slower, and the limit is {}", share(most), share(limit)))
+        }
+        None => (false, "the recordings have no kernel that matters in common".to_owned()),
+    }
+}
+
+fn findings(kinds: &[Kind], report: &Report) -> (bool, String) {
+    let mut found: Vec<Kind> = merge(&report.summaries).iter().map(|merged| merged.finding.kind).collect();
+    found.retain(|kind| kinds.contains(kind));
+    let number = counted(found.len() as u64, "finding", "findings");
+    found.sort_unstable();
+    found.dedup();
+    match found.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ") {
+        names if names.is_empty() => (true, "no such finding".to_owned()),
+        names => (false, format!("{number}: {names}")),
+    }
+}

@@ -1,0 +1,122 @@
+//! The report for scripts. Its fields are a contract, which `docs/findings.md` describes.
+
+use serde_json::{Value, json};
+
+use super::baseline::{Change, Comparison, mean_nanos};
+use super::guards::Outcome;
+use super::{Report, text};
+use crate::event::seconds;
+use crate::semconv;
+use crate::summary::findings::DeviceTime;
+use crate::summary::render::{total, totals};
+use crate::summary::verdict::{self, Merged, hex};
+use crate::summary::{DeviceSummary, KernelTotal, Summary, ranks};
+
+pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Outcome]) -> Value {
+    let summaries = &report.summaries;
+    let devices: Vec<&DeviceSummary> = summaries.iter().flat_map(|summary| &summary.devices).collect();
+    let copies = devices.iter().flat_map(|device| &device.copies);
+    let copies = totals(copies.map(|copy| (copy.direction, [copy.count, copy.bytes, copy.nanos])));
+    let copy = |(direction, [count, bytes, nanos]): (_, [u64; 3])| json!({"direction": semconv::direction(direction), "count": count, "bytes": bytes, "seconds": seconds(nanos)});
+    let straggler =
+        |it: ranks::Straggler| json!({"rank": it.rank, "seconds": seconds(it.nanos), "message": it.message});
+    let outcome = |it: &Outcome| json!({"guard": it.guard, "passed": it.passed, "message": it.message});
+    json!({
+        "headline": verdict::headline(summaries),
+        "findings": verdict::merge(summaries).iter().map(finding).collect::<Value>(),
+        "time": time(&verdict::all_time(summaries)),
+        "totals": work(&devices),
+        "kernels": report.kernels().iter().map(kernel).collect::<Value>(),
+        "copies": copies.into_iter().map(copy).collect::<Value>(),
+        "processes": summaries.iter().map(process).collect::<Value>(),
+        "straggler": ranks::straggler(summaries).map(straggler),
+        "baseline": comparison.map(|it| it.kernels.iter().map(change).collect::<Value>()),
+        "guards": outcomes.iter().map(outcome).collect::<Value>(),
+        "warnings": text::warnings(report),
+    })
+}
+
+fn finding(Merged { finding, processes }: &Merged) -> Value {
+    let worst = &finding.worst;
+    json!({
+        "kind": finding.kind.name(),
+        "message": finding.message(),
+        "advice": finding.advice(),
+        "seconds": seconds(finding.nanos),
+        "count": finding.count,
+        "subject": finding.subject,
+        "range": finding.range,
+        "processes": processes,
+        "worst": {
+            "seconds": seconds(worst.nanos),
+            // As text, since a double cannot hold them.
+            "start_unix_nano": worst.start.unix_nanos().to_string(),
+            "end_unix_nano": worst.end.unix_nanos().to_string(),
+            "device": worst.device.0,
+            "thread_id": worst.thread.map(|thread| thread.0),
+            "thread_name": finding.thread_name,
+            "trace_id": worst.span.map(|span| hex(&span.trace_id)),
+            "span_id": worst.span.map(|span| hex(&span.span_id)),
+        },
+    })
+}
+
+fn time(time: &DeviceTime) -> Value {
+    json!({
+        "wall": seconds(time.wall()),
+        "compute": seconds(time.compute),
+        "communication": seconds(time.communication),
+        "copies": seconds(time.copies),
+        "idle": seconds(time.idle),
+        "unobserved": seconds(time.unobserved),
+        "longest_kernel": seconds(time.longest_kernel),
+        "longest_gap": seconds(time.longest_gap),
+    })
+}
+
+fn work(devices: &[&DeviceSummary]) -> Value {
+    let sum = |amount: fn(&DeviceSummary) -> u64| total(devices.iter().map(|device| amount(device)));
+    json!({
+        "launches": sum(|device| device.launches),
+        "kernel_seconds": seconds(sum(|device| device.kernel_nanos)),
+        "busy_seconds": seconds(sum(|device| device.busy_nanos)),
+        "copied_bytes": sum(|device| total(device.copies.iter().map(|copy| copy.bytes))),
+    })
+}
+
+fn kernel(kernel: &KernelTotal) -> Value {
+    json!({"name": kernel.name, "launches": kernel.launches, "seconds": seconds(kernel.nanos)})
+}
+
+fn process(summary: &Summary) -> Value {
+    let device = |device: &DeviceSummary| {
+        json!({
+            "id": device.id.0,
+            "uuid": device.device.as_ref().map(|device| &device.uuid),
+            "model": device.device.as_ref().map(|device| &device.model),
+            "time": time(&summary.time.iter().find(|time| time.id == device.id).copied().unwrap_or_default()),
+            "totals": work(&[device]),
+        })
+    };
+    let identity = &summary.identity;
+    json!({
+        "rank": identity.rank,
+        "pid": identity.pid,
+        "service": identity.service,
+        "host": identity.host,
+        "devices": summary.devices.iter().map(device).collect::<Value>(),
+    })
+}
+
+fn change(change: &Change) -> Value {
+    let side = |kernel: &Option<KernelTotal>| {
+        kernel.as_ref().map(|kernel| json!({"launches": kernel.launches, "mean_seconds": mean_nanos(kernel) / 1e9}))
+    };
+    json!({
+        "name": change.name,
+        "change": change.verdict().name(),
+        "seconds": change.nanos() / 1e9,
+        "before": side(&change.before),
+        "after": side(&change.after),
+    })
+}

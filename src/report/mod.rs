@@ -1,0 +1,82 @@
+//! What a recording says, worked out by the pipeline that makes the metrics, and the forms that it is shown in.
+
+pub mod baseline;
+pub mod guards;
+pub mod json;
+pub mod text;
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use crate::event::Process;
+use crate::exporter::SpanBatch;
+use crate::pipeline::{Observer, Pipeline, Sink};
+use crate::recording::{Recording, RecordingError};
+use crate::replay::Playback;
+use crate::settings::{Sampler, Settings};
+use crate::summary::render::totals;
+use crate::summary::{KernelTotal, Summary};
+
+const MOST_FLAWS: usize = 8;
+
+pub struct Report {
+    /// In the order that the processes started.
+    pub summaries: Vec<Summary>,
+    /// What is missing from the recording.
+    pub flaws: Vec<String>,
+}
+
+struct Nowhere;
+
+impl Sink for Nowhere {
+    fn send_spans(&self, _: SpanBatch) {}
+
+    fn send_metrics(&self, _: Vec<u8>) {}
+
+    fn free_span_bytes(&self) -> usize {
+        usize::MAX
+    }
+}
+
+impl Report {
+    /// `observer` is asked for each process in turn.
+    pub fn read(
+        recording: &mut Recording,
+        settings: &Settings,
+        mut observer: impl FnMut() -> Option<Rc<RefCell<dyn Observer>>>,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Self, RecordingError> {
+        let mut settings = settings.clone();
+        settings.pipeline.sampler = Sampler { follows_parent: false, ratio: 0.0 };
+        let mut flaws: Vec<String> = recording.flaws.iter().map(|flaw| format!("The recording {flaw}.")).collect();
+        let mut summaries = Vec::new();
+        for recorded in recording.processes.clone() {
+            let observer = observer();
+            let start = |process: &Process| {
+                Pipeline::new(process, &settings, Default::default(), Rc::new(Nowhere)).observed_by(observer.clone())
+            };
+            let Playback { mut pipeline, ended } = Playback::run((recording, &recorded), 0, start, &mut progress)?;
+            pipeline.collect_metrics();
+            let summary = Summary { ended, ..pipeline.summary_of_top(usize::MAX) };
+            if recorded.missing_frames > 0 {
+                let (frames, whose) = (recorded.missing_frames, summary.identity.label());
+                flaws.push(format!("The recording lacks {frames} of the frames of {whose}."));
+            }
+            summaries.push(summary);
+        }
+        flaws.truncate(MOST_FLAWS);
+        Ok(Self { summaries, flaws })
+    }
+
+    /// Over all devices and processes, hottest first.
+    pub fn kernels(&self) -> Vec<KernelTotal> {
+        let all = self.summaries.iter().flat_map(|summary| &summary.devices).flat_map(|device| &device.kernels);
+        let sums = totals(all.filter(|it| it.launches > 0).map(|it| (it.name.as_str(), [it.nanos, it.launches])));
+        let total =
+            |(name, [nanos, launches]): (&str, [u64; 2])| KernelTotal { name: name.to_owned(), launches, nanos };
+        let mut kernels: Vec<KernelTotal> = sums.into_iter().map(total).collect();
+        kernels.sort_by_key(|kernel| Reverse(kernel.nanos));
+        kernels
+    }
+}

@@ -1,0 +1,217 @@
+//! What is wrong with a program's use of the GPU, and where its time went, with the words for both.
+
+use serde::{Deserialize, Serialize};
+
+use super::units::{bytes, count, counted, duration};
+use crate::event::{DeviceId, Parent, ThreadId, Time};
+
+/// Between the names of nested ranges.
+pub const RANGE_SEPARATOR: &str = " > ";
+/// The subject of an idle gap that is not the host's doing.
+pub const NOT_STARTED: &str = "(queued)";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    LongKernel,
+    IdleGap,
+    LaunchBound,
+    SyncInLoop,
+    ReadbackInLoop,
+    PageableCopy,
+    AllocationChurn,
+    LateLoad,
+    SmallGrid,
+}
+
+impl Kind {
+    pub const ALL: [Self; 9] = [
+        Self::LongKernel,
+        Self::IdleGap,
+        Self::LaunchBound,
+        Self::SyncInLoop,
+        Self::ReadbackInLoop,
+        Self::PageableCopy,
+        Self::AllocationChurn,
+        Self::LateLoad,
+        Self::SmallGrid,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LongKernel => "long_kernel",
+            Self::IdleGap => "idle_gap",
+            Self::LaunchBound => "launch_bound",
+            Self::SyncInLoop => "sync_in_loop",
+            Self::ReadbackInLoop => "readback_in_loop",
+            Self::PageableCopy => "pageable_copy",
+            Self::AllocationChurn => "allocation_churn",
+            Self::LateLoad => "late_load",
+            Self::SmallGrid => "small_grid",
+        }
+    }
+
+    /// Whether the GPU does nothing during its cost.
+    pub fn is_idle_time(self) -> bool {
+        !matches!(self, Self::LongKernel | Self::PageableCopy | Self::SmallGrid)
+    }
+}
+
+/// Every occurrence of one problem at one place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: Kind,
+    /// The kernel, the API function or the direction of the copy.
+    pub subject: Option<String>,
+    /// The step and the NVTX ranges, outermost first.
+    pub range: Option<String>,
+    pub count: u64,
+    pub nanos: u64,
+    pub worst: Instance,
+    pub thread_name: Option<String>,
+}
+
+/// One occurrence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub start: Time,
+    pub end: Time,
+    /// Its cost, which may be less than its length.
+    pub nanos: u64,
+    pub device: DeviceId,
+    pub thread: Option<ThreadId>,
+    pub span: Option<Parent>,
+    /// Bytes copied, allocated or loaded, or blocks in the grid.
+    pub size: u64,
+    pub multiprocessors: u32,
+}
+
+pub fn is_communication(short_kernel_name: &str) -> bool {
+    short_kernel_name.starts_with("nccl")
+}
+
+impl Finding {
+    pub fn innermost_range(&self) -> Option<&str> {
+        self.range.as_deref()?.rsplit(RANGE_SEPARATOR).next()
+    }
+
+    pub fn message(&self) -> String {
+        let Instance { nanos, size, multiprocessors, start, end, .. } = self.worst;
+        let subject = self.subject.as_deref().unwrap_or_default();
+        let times = |one, many| counted(self.count, one, many);
+        let up_to = if self.count == 1 { "" } else { "up to " };
+        match self.kind {
+            Kind::LongKernel => format!("{subject} ran {} for {up_to}{}", times("time", "times"), duration(nanos)),
+            Kind::IdleGap if subject == NOT_STARTED => {
+                format!("{} of {up_to}{} with work queued", times("idle gap", "idle gaps"), duration(nanos))
+            }
+            Kind::IdleGap => {
+                let host = match self.subject.as_deref().or(self.innermost_range()) {
+                    Some(activity) => format!("was in {activity}"),
+                    None => "ran its own code".to_owned(),
+                };
+                format!("{} of {up_to}{} while the host {host}", times("idle gap", "idle gaps"), duration(nanos))
+            }
+            Kind::LaunchBound => {
+                format!("The GPU waited for {} launches longer than it took to run them", count(self.count))
+            }
+            Kind::SyncInLoop => format!("{} in a loop left the GPU idle: {subject}", times("wait", "waits")),
+            Kind::ReadbackInLoop => {
+                format!(
+                    "The host waited for {} from the GPU, such as {}",
+                    times("small copy", "small copies"),
+                    bytes(size)
+                )
+            }
+            Kind::PageableCopy => {
+                format!("{} {subject} used pageable memory, such as {}", times("copy", "copies"), bytes(size))
+            }
+            Kind::AllocationChurn => {
+                format!("Memory was freed with {subject} and allocated again {}", times("time", "times"))
+            }
+            Kind::LateLoad => format!(
+                "Code was compiled or loaded {} after the warm-up, taking {up_to}{}",
+                times("time", "times"),
+                duration(end.nanos_since(start))
+            ),
+            Kind::SmallGrid => format!(
+                "{subject} ran {} with {} for {multiprocessors} multiprocessors",
+                times("time", "times"),
+                counted(size, "block", "blocks")
+            ),
+        }
+    }
+
+    pub fn advice(&self) -> &'static str {
+        match self.kind {
+            Kind::LongKernel if self.subject.as_deref().is_some_and(is_communication) => {
+                "A collective lasts until its slowest rank joins. Compare the ranks with `cupti-otel report`."
+            }
+            Kind::LongKernel => {
+                "Use a lower precision or a better algorithm, or split it so that other work gets a turn."
+            }
+            Kind::IdleGap if self.subject.as_deref() == Some(NOT_STARTED) => {
+                "Look for another process on this GPU, or a host function or event that the stream waits for."
+            }
+            Kind::IdleGap if self.subject.is_some() => {
+                "Make that call once at the start, or while the GPU has work queued."
+            }
+            Kind::IdleGap if self.range.is_some() => {
+                "Do that work ahead of time on other threads, as a prefetching data loader does."
+            }
+            Kind::IdleGap => {
+                "Put NVTX ranges around the host's work to see which it is, then overlap it with the GPU's."
+            }
+            Kind::LaunchBound => {
+                "Replay the launches as a CUDA graph, fuse them (torch.compile), or use larger batches."
+            }
+            Kind::SyncInLoop => "Wait once after the loop. Work on a stream keeps its order, and events order streams.",
+            Kind::ReadbackInLoop => {
+                "Keep the values on the GPU and fetch them together. Look for .item(), .cpu() and `if tensor`."
+            }
+            Kind::PageableCopy => {
+                "Use pinned memory (pin_memory, cudaMallocHost) and copy asynchronously (non_blocking)."
+            }
+            Kind::AllocationChurn => {
+                "Reuse the buffers or take them from a pool (cudaMallocAsync). Avoid empty_cache()."
+            }
+            Kind::LateLoad => "Run this path with each of its shapes in the warm-up, or set CUDA_MODULE_LOADING=EAGER.",
+            Kind::SmallGrid => "Spread the work over more blocks, batch it, or run other streams beside it.",
+        }
+    }
+}
+
+/// Where one device's time went, from its first work to its last. The five parts add up to that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceTime {
+    pub id: DeviceId,
+    pub compute: u64,
+    pub communication: u64,
+    pub copies: u64,
+    pub idle: u64,
+    pub unobserved: u64,
+    pub longest_kernel: u64,
+    pub longest_gap: u64,
+}
+
+impl DeviceTime {
+    pub fn observed(&self) -> u64 {
+        [self.compute, self.communication, self.copies, self.idle].into_iter().fold(0, u64::saturating_add)
+    }
+
+    pub fn wall(&self) -> u64 {
+        self.observed().saturating_add(self.unobserved)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            id: self.id,
+            compute: self.compute.saturating_add(other.compute),
+            communication: self.communication.saturating_add(other.communication),
+            copies: self.copies.saturating_add(other.copies),
+            idle: self.idle.saturating_add(other.idle),
+            unobserved: self.unobserved.saturating_add(other.unobserved),
+            longest_kernel: self.longest_kernel.max(other.longest_kernel),
+            longest_gap: self.longest_gap.max(other.longest_gap),
+        }
+    }
+}

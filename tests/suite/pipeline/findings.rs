@@ -1,0 +1,349 @@
+//! Each kind of finding, and what looks like one and is not.
+
+use std::time::Duration;
+
+use cupti_otel::internal::event::*;
+use cupti_otel::internal::settings::{Mode, Settings};
+use cupti_otel::internal::summary::findings::{DeviceTime, Kind};
+
+use super::program::{Program, START, id, span};
+use crate::support::collected::{Collected, in_mode};
+use crate::support::telemetry::{SpanExt, hex, labels};
+
+const MS: u64 = 1_000_000;
+
+impl Program {
+    fn spend(&mut self, micros: u64) {
+        self.now = self.now + Duration::from_micros(micros);
+    }
+
+    fn within(&mut self, range: &str, work: impl FnOnce(&mut Self)) {
+        self.push(range);
+        work(self);
+        self.pop();
+    }
+
+    /// Queues work for the latest call, unless that is not to be timed.
+    fn run_for(&mut self, work: Work, micros: u64) {
+        let op = self.op(work, 0);
+        self.device_free = op.start + Duration::from_micros(micros);
+        self.undelivered.extend((self.weight > 0.0).then_some(Op { end: self.device_free, ..op }));
+    }
+
+    fn grid(&mut self, name: &str, blocks: u32, micros: u64) {
+        let (call, name) = (self.call("cudaLaunchKernel", CallKind::Kernel), self.name(name));
+        self.event(Event::Call(Call { kernel: name, ..call }));
+        self.run_for(Work::Kernel { name, shape: Shape { grid: [blocks, 1, 1], ..Shape::default() } }, micros);
+    }
+
+    fn compute(&mut self, micros: u64) {
+        self.grid("compute", 1000, micros);
+    }
+
+    fn copy(&mut self, direction: Direction, bytes: u64, pageable: bool, micros: u64) {
+        let call = self.call("cudaMemcpyAsync", CallKind::Memcpy);
+        self.event(Event::Call(Call { bytes, direction, ..call }));
+        self.run_for(Work::Memcpy { bytes, direction, pageable, peers: None }, micros);
+    }
+
+    fn block_in(&mut self, function: &str, kind: CallKind, micros: u64) {
+        let call = self.call(function, kind);
+        self.spend(micros);
+        self.event(Event::Call(Call { end: self.now, ..call }));
+    }
+
+    fn sync(&mut self) {
+        self.block_in("cudaStreamSynchronize", CallKind::Synchronize, self.device_free.nanos_since(self.now) / 1000);
+    }
+
+    /// Places the latest work on a stream, in milliseconds from the start.
+    fn place(&mut self, stream: u32, start: u64, end: u64) {
+        let op = self.undelivered.last_mut().unwrap();
+        (op.site.stream, op.start, op.end) =
+            (stream, START + Duration::from_millis(start), START + Duration::from_millis(end));
+    }
+}
+
+fn run_with(settings: &Settings, body: impl FnOnce(&mut Program)) -> Collected {
+    let mut program = Program::new(settings);
+    let device = Device { id: DeviceId(0), uuid: "GPU-0".into(), model: "Made up".into(), multiprocessors: 100 };
+    program.event(Event::Device(Box::new(device)));
+    body(&mut program);
+    program.finish()
+}
+
+fn run(body: impl FnOnce(&mut Program)) -> Collected {
+    run_with(&in_mode(Mode::Full), body)
+}
+
+/// Such as `idle_gap 3× at step > load_batch`.
+fn found(collected: &Collected) -> Vec<String> {
+    let findings = collected.summary.findings.iter();
+    findings.map(|it| format!("{} {}× at {}", it.kind.name(), it.count, it.range.as_deref().unwrap_or("-"))).collect()
+}
+
+#[track_caller]
+fn assert_nothing(collected: &Collected) {
+    assert_eq!(found(collected), [""; 0]);
+}
+
+fn time(collected: &Collected) -> DeviceTime {
+    collected.summary.time[0]
+}
+
+fn load_then_compute(program: &mut Program) {
+    for step in 0..4 {
+        program.within(&format!("step {step}"), |program| {
+            program.within("load_batch", |program| program.spend(30_000));
+            program.within("forward", |program| program.compute(5000));
+            program.sync();
+        });
+    }
+}
+
+#[test]
+fn overlapping_work_is_compute_then_communication_then_copies_and_all_adds_up() {
+    let collected = run(|program| {
+        program.copy(Direction::HostToDevice, 1, false, 0);
+        program.place(1, 1, 5);
+        program.compute(0);
+        program.place(2, 3, 10);
+        program.grid("_Z39ncclDevKernel_AllReduce_Sum_f32_RING_LL24ncclDevKernelArgsStorageILm4096EE", 2, 0);
+        program.place(3, 8, 20);
+        program.copy(Direction::DeviceToHost, 1, false, 0);
+        program.place(1, 18, 23);
+        program.compute(0);
+        program.place(2, 29, 31);
+    });
+    let DeviceTime { compute, communication, copies, idle, unobserved, .. } = time(&collected);
+    assert_eq!([compute, communication, copies, idle, unobserved], [9, 10, 5, 6, 0].map(|it| it * MS));
+    assert_eq!(time(&collected).wall(), collected.summary.devices[0].active_nanos);
+    let work = collected.spans.only("gpu work");
+    let parts =
+        ["busy.compute", "busy.communication", "busy.copies", "idle"].map(|it| work.number(&format!("gpu.work.{it}")));
+    assert_eq!(parts[..3], [0.009, 0.010, 0.005]);
+    assert_eq!((parts.iter().sum::<f64>() * 1e9).round() as u64, work.nanos());
+    assert_nothing(&collected);
+}
+
+#[test]
+fn a_gap_is_blamed_on_the_range_that_filled_it_and_reaches_the_trace_and_the_counter() {
+    let collected = run(|program| {
+        program.parent = Some(span(1));
+        load_then_compute(program);
+    });
+    assert_eq!(found(&collected), ["idle_gap 3× at step # > load_batch"]);
+    let finding = &collected.summary.findings[0];
+    assert_eq!((finding.nanos / MS, finding.worst.span, finding.worst.thread), (90, Some(span(1)), Some(ThreadId(1))));
+
+    let work = collected.spans.only("gpu work");
+    let [event] = &work.events[..] else { panic!("{:?}", work.events) };
+    let attributes = labels(&event.attributes);
+    assert_eq!((event.name.as_str(), hex(&work.parent_span_id)), ("gpu.finding", id(span(1))));
+    assert_eq!([&attributes["gpu.finding.kind"], &attributes["gpu.finding.count"]], ["idle_gap", "3"]);
+    assert_eq!(attributes["gpu.finding.message"], "3 idle gaps of up to 30.0 ms while the host was in load_batch");
+    let counts = collected.metrics.by("gpu.findings", "gpu.finding.kind");
+    assert_eq!((counts["idle_gap"], counts.values().sum::<f64>(), counts.len()), (3.0, 3.0, Kind::ALL.len()));
+}
+
+#[test]
+fn a_gap_is_blamed_on_a_call_on_the_hosts_own_code_or_on_the_queue() {
+    let collected = run(|program| {
+        program.compute(10);
+        program.block_in("cudaMallocHost", CallKind::Allocate, 40_000);
+        program.compute(10);
+        program.spend(30_000);
+        program.within("forward", |program| program.compute(10));
+        program.device_free = program.now + Duration::from_millis(20);
+        program.compute(10);
+    });
+    let messages: Vec<_> = collected.summary.findings.iter().map(|finding| finding.message()).collect();
+    let expected = [
+        "1 idle gap of 40.0 ms while the host was in cudaMallocHost",
+        "1 idle gap of 30.0 ms while the host ran its own code",
+        "1 idle gap of 20.0 ms with work queued",
+    ];
+    assert_eq!(messages, expected);
+}
+
+#[test]
+fn thresholds_are_settings() {
+    let mut settings = in_mode(Mode::Full);
+    settings.pipeline.findings.long_gap = Duration::from_millis(31);
+    settings.pipeline.findings.long_kernel = Duration::from_millis(5);
+    assert_eq!(found(&run_with(&settings, load_then_compute)), ["long_kernel 4× at step # > forward"]);
+    settings.pipeline.findings.enabled = false;
+    let collected = run_with(&settings, load_then_compute);
+    assert_nothing(&collected);
+    assert_eq!(time(&collected).longest_gap / MS, 30);
+}
+
+#[test]
+fn a_server_that_waits_for_requests_has_no_finding() {
+    assert_nothing(&run(|program| {
+        for request in 1..200 {
+            program.parent = Some(span(request));
+            program.compute(100);
+            program.sync();
+            program.spend(if request % 20 == 0 { 50_000 } else { 2000 });
+        }
+    }));
+}
+
+#[test]
+fn time_that_was_not_observed_is_not_idle() {
+    let untimed = |program: &mut Program| {
+        program.weight = 0.0;
+        program.compute(10);
+        program.weight = 1.0;
+    };
+    let paused = |program: &mut Program| {
+        program.set_state(SourceState::Paused);
+        program.set_state(SourceState::Tracing);
+    };
+    let lost = |program: &mut Program| {
+        program.event(Event::Lost { reason: cupti_otel::internal::ledger::DropReason::Backlog, records: 1 });
+    };
+    for hide in [untimed, paused, lost] {
+        let collected = run(|program| {
+            program.compute(1000);
+            program.spend(20_000);
+            hide(program);
+            program.spend(20_000);
+            program.compute(1000);
+        });
+        assert_nothing(&collected);
+        let DeviceTime { idle, unobserved, longest_gap, .. } = time(&collected);
+        assert_eq!((idle, longest_gap, unobserved / MS), (0, 0, 39));
+    }
+}
+
+#[test]
+fn a_long_kernel_whose_record_is_withheld_leaves_no_gaps_behind_it() {
+    let collected = run(|program| {
+        program.compute(10);
+        program.wait(1);
+        let (lent, long) = (program.now, program.launch_held("long"));
+        program.thread = ThreadId(2);
+        for _ in 0..20 {
+            program.compute(10);
+            program.wait_withholding(lent, 200);
+        }
+        program.undelivered.push(Op { end: program.now, site: Site { stream: 9, ..long.site }, ..long });
+        program.wait(400);
+    });
+    assert_eq!(found(&collected), ["long_kernel 1× at -"]);
+}
+
+#[test]
+fn short_kernels_are_launch_bound_only_while_the_gpu_waits_for_them() {
+    let short_kernels = |program: &mut Program| {
+        program.within("decode", |program| {
+            for layer in 0..641 {
+                program.within(["attention", "mlp"][layer % 2], |program| program.compute(2));
+            }
+        });
+    };
+    assert_eq!(found(&run(short_kernels)), ["launch_bound 640× at decode"]);
+    assert_nothing(&run(|program| {
+        program.compute(50_000);
+        short_kernels(program);
+    }));
+}
+
+#[test]
+fn waits_in_a_loop_are_found_by_the_idle_time_after_them_even_from_calls_alone() {
+    let each = |weight, kernel_micros, reads_back: bool| {
+        run(|program| {
+            program.weight = weight;
+            program.within("loop", |program| {
+                for _ in 0..101 {
+                    program.compute(kernel_micros);
+                    if reads_back {
+                        program.copy(Direction::DeviceToHost, 4, false, 1);
+                    }
+                    program.sync();
+                    program.spend(50);
+                }
+            });
+        })
+    };
+    for weight in [1.0, 0.0] {
+        assert_eq!(found(&each(weight, 20, false)), ["sync_in_loop 100× at loop"]);
+        assert_eq!(found(&each(weight, 20, true)), ["readback_in_loop 100× at loop"]);
+        assert_eq!(each(weight, 20, true).summary.findings[0].nanos / MS, 5);
+        assert_nothing(&each(weight, 9000, true));
+    }
+}
+
+#[test]
+fn large_copies_are_found_when_pageable() {
+    let upload = |bytes, pageable| run(|program| program.copy(Direction::HostToDevice, bytes, pageable, 8000));
+    assert_eq!(found(&upload(64 << 20, true)), ["pageable_copy 1× at -"]);
+    assert_nothing(&upload(64 << 20, false));
+    assert_nothing(&upload(64, true));
+}
+
+#[test]
+fn churn_is_neither_growth_nor_teardown() {
+    let allocate = |program: &mut Program| program.block_in("cudaMalloc", CallKind::Allocate, 300);
+    let free = |program: &mut Program| program.block_in("cudaFree", CallKind::Free, 300);
+    let churn = run(|program| {
+        program.within("scratch", |program| (0..21).for_each(|_| [allocate, free].iter().for_each(|it| it(program))))
+    });
+    assert_eq!(
+        (found(&churn), churn.summary.findings[0].nanos / MS),
+        (vec!["allocation_churn 20× at scratch".into()], 12)
+    );
+    assert_nothing(&run(|program| [allocate, free].iter().for_each(|it| (0..100).for_each(|_| it(program)))));
+}
+
+#[test]
+fn a_load_is_late_only_after_the_warm_up_and_its_compilation_is_no_other_gap() {
+    let compile = |program: &mut Program| {
+        program.sync();
+        program.within("rare path", |program| {
+            program.spend(200_000);
+            program.block_in("cuModuleLoadData", CallKind::LoadModule, 1000);
+            program.compute(10);
+        });
+    };
+    let after = |steps| {
+        run(|program| {
+            (0..steps).for_each(|_| (program.compute(5000), program.sync()).0);
+            compile(program);
+        })
+    };
+    assert_nothing(&after(150));
+    assert_eq!(
+        (found(&after(250)), after(250).summary.findings[0].nanos / MS),
+        (vec!["late_load 1× at rare path".into()], 201)
+    );
+
+    let marked = run(|program| {
+        program.within("Warm-up", |program| (program.compute(500_000), compile(program)).0);
+        compile(program);
+    });
+    assert_eq!(found(&marked), ["late_load 1× at rare path"]);
+}
+
+#[test]
+fn a_small_grid_costs_the_multiprocessors_that_it_leaves_empty() {
+    let collected = run(|program| program.grid("scan", 10, 10_000));
+    assert_eq!(collected.summary.findings[0].message(), "scan ran 1 time with 10 blocks for 100 multiprocessors");
+    assert_eq!((found(&collected), collected.summary.findings[0].nanos), (vec!["small_grid 1× at -".into()], 9 * MS));
+    assert_nothing(&run(|program| program.grid("scan", 90, 10_000)));
+    assert_nothing(&run(|program| program.grid("ncclDevKernel_SendRecv", 2, 10_000)));
+}
+
+#[test]
+fn findings_at_countless_places_are_bounded_and_all_counted() {
+    let collected = run_with(&in_mode(Mode::Auto), |program| {
+        for place in 0..3000_u32 {
+            let name: String = place.to_string().bytes().map(|digit| char::from(digit - b'0' + b'a')).collect();
+            program.within(&name, |program| program.compute(100_000));
+        }
+    });
+    assert_eq!(collected.metrics.total("gpu.findings"), 3000.0);
+    assert_eq!(found(&collected)[0], "long_kernel 1976× at -");
+}
