@@ -1,11 +1,13 @@
 """The stand-in CUDA of `tests/stand_in`, and a collector for what is traced on it."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import gzip
 import http.server
 import json
+import os
 import subprocess
 import threading
 
@@ -46,12 +48,16 @@ def finish(result=None):
     print(json.dumps(result), flush=True)
 
 
+def values(owner):
+    return {each["key"]: next(iter(each["value"].values())) for each in owner["attributes"]}
+
+
 class Spans:
     def __init__(self, spans):
         self.all = spans
         self.by_id = {span["spanId"]: span for span in spans}
         for span in spans:
-            span["values"] = {each["key"]: next(iter(each["value"].values())) for each in span["attributes"]}
+            span["values"] = values(span)
 
     def of_type(self, operation):
         return [span for span in self.all if span["values"].get("gpu.operation.type") == operation]
@@ -67,8 +73,9 @@ class Spans:
         return collections.Counter((self.owner(span), span["name"]) for span in self.of_type("kernel"))
 
 
-def trace(folder, program, **arguments):
-    """Runs a function on the stand-in. Returns what it gave to `finish`, and the spans that were exported."""
+@contextlib.contextmanager
+def collector():
+    """Gives the URL of a receiver of OTLP in JSON, and the list to which it adds each span, with its resource."""
     spans = []
 
     class Collector(http.server.BaseHTTPRequestHandler):
@@ -76,7 +83,8 @@ def trace(folder, program, **arguments):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
             for resource in request.get("resourceSpans", []):
-                spans.extend(span for scope in resource["scopeSpans"] for span in scope["spans"])
+                own = {"resource": values(resource["resource"])}
+                spans.extend(span | own for scope in resource["scopeSpans"] for span in scope["spans"])
             self.send_response(200)
             self.send_header("Content-Length", "0")
             self.end_headers()
@@ -87,16 +95,32 @@ def trace(folder, program, **arguments):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            done = execute(
-                *(COMMAND, "run", "--mode", "full", "--protocol", "http/json", "--"),
-                *call(program, **arguments),
-                OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
-                # A debug build on a busy machine needs more than the default.
-                CUPTI_OTEL_SHUTDOWN_TIMEOUT="60s",
-                LD_LIBRARY_PATH=folder,
-                PYTHONPATH=f"{TESTS}:{TESTS / 'fake_torch'}",
-            )
+            yield f"http://127.0.0.1:{server.server_port}", spans
         finally:
             server.shutdown()
+
+
+def trace(folder, program, command=COMMAND, **arguments):
+    """Runs a function on the stand-in. Returns what it gave to `finish`, and the spans that were exported."""
+    with collector() as (url, spans):
+        done = execute(
+            *(command, "run", "--mode", "full", "--protocol", "http/json", "--"),
+            *call(program, **arguments),
+            cwd=folder,
+            OTEL_EXPORTER_OTLP_ENDPOINT=url,
+            # A debug build on a busy machine needs more than the default.
+            CUPTI_OTEL_SHUTDOWN_TIMEOUT="60s",
+            LD_LIBRARY_PATH=folder,
+            PYTHONPATH=f"{TESTS}:{TESTS / 'fake_torch'}",
+        )
     assert done.stderr == "", done.stderr
     return json.loads(done.stdout), Spans(spans)
+
+
+def one_request():
+    """A program for `trace`. It gives the id of the span under which it launched, and the library that it got."""
+    from probe import ids, span
+
+    with span() as request:
+        launch()
+    finish([ids(request)[1], os.environ["CUDA_INJECTION64_PATH"]])

@@ -1,0 +1,125 @@
+"""Installs cupti-otel in every way that it ships, each into a clean place, and traces a program from there.
+
+The builds share target/packages and are not optimised, to save time. CUPTI_OTEL_TEST_DIST names a folder with a wheel
+and a tarball to test instead of building them. The installs from git take the last commit.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stand_in
+from harness import ROOT, execute
+
+TARGET = ROOT / "target/packages"
+ENTRY_POINTS = {"InitializeInjection", "InitializeInjectionNvtx2", "cupti_otel_get_api"}
+GLIBC = {"libc", "libm", "libdl", "libpthread", "librt", "libutil", "ld-linux-x86-64", "ld-linux-aarch64"}
+
+
+def shell(*command, cwd=ROOT):
+    build = {"CARGO_TARGET_DIR": str(TARGET), "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | build, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def commit():
+    if not (ROOT / ".git").exists():
+        pytest.skip("NOT TESTED: this is not a git checkout")
+    return shell("git", "rev-parse", "HEAD").strip()
+
+
+def pip_install(prefix, requirement):
+    shell(sys.executable, "-m", "venv", "--without-pip", prefix)
+    shell(sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", requirement, cwd=prefix)
+    assert execute(prefix / "bin/python", "-c", "import cupti_otel; print(cupti_otel.__file__)").stdout.startswith(
+        str(prefix)
+    )
+
+
+def cargo_install(prefix, *source):
+    shell("cargo", "install", "--locked", "--root", prefix, *source)
+
+
+def unpack(archive, folder):
+    folder.mkdir(exist_ok=True)
+    shell("tar", "-xzf", archive, "-C", folder, "--strip-components", "1")
+    return folder
+
+
+def only(paths):
+    (path,) = paths
+    return path
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    if folder := os.environ.get("CUPTI_OTEL_TEST_DIST"):
+        return Path(folder).resolve()
+    folder = tmp_path_factory.mktemp("dist")
+    shell("packaging/build", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    gpu = stand_in.build(tmp_path_factory.mktemp("stand-in"))
+
+    def traces_with(prefix, library):
+        (request, injected), spans = stand_in.trace(gpu, stand_in.one_request, prefix / "bin/cupti-otel")
+        assert spans.kernels() == {(request, "add"): 1}
+        assert Path(injected).resolve() == (prefix / library).resolve()
+        exported = shell("nm", "--dynamic", "--defined-only", "--format=just-symbols", injected)
+        assert set(exported.split()) == ENTRY_POINTS
+        assert needed(injected) <= GLIBC | {"libgcc_s"}
+
+    return traces_with
+
+
+def needed(path):
+    return set(re.findall(r"\(NEEDED\).*\[(.*?)\.so", shell("readelf", "--dynamic", path)))
+
+
+def assert_portable(prefix):
+    for path in (prefix / "bin/cupti-otel", prefix / "lib/libcupti_otel.so"):
+        versions = re.findall(r"GLIBC_(\d+)\.(\d+)", shell("readelf", "--version-info", path))
+        assert max((int(major), int(minor)) for major, minor in versions) <= (2, 17)
+        assert "libc" in needed(path) and needed(path) <= GLIBC
+    assert "--endpoint" in (prefix / "share/bash-completion/completions/cupti-otel").read_text()
+
+
+def test_the_wheel(dist, check, tmp_path):
+    pip_install(tmp_path, only(dist.glob("*manylinux*.whl")))
+    check(tmp_path, "lib/libcupti_otel.so")
+    assert_portable(tmp_path)
+
+
+def test_the_tarball(dist, check, tmp_path):
+    unpack(only(dist.glob("*-linux.tar.gz")), tmp_path)
+    check(tmp_path, "lib/libcupti_otel.so")
+    assert_portable(tmp_path)
+    # As the image's init container does.
+    execute(tmp_path / "bin/cupti-otel", "install", tmp_path / "volume")
+    assert (tmp_path / "volume/libcupti_otel.so").read_bytes() == (tmp_path / "lib/libcupti_otel.so").read_bytes()
+
+
+def test_pip_from_git(check, tmp_path):
+    pip_install(tmp_path, f"git+{ROOT.as_uri()}@{commit()}")
+    check(tmp_path, "bin/cupti-otel")
+
+
+def test_cargo_from_git(check, tmp_path):
+    cargo_install(tmp_path, "--git", ROOT.as_uri(), "--rev", commit(), "cupti-otel")
+    check(tmp_path, "bin/cupti-otel")
+
+
+def test_the_crate(check, tmp_path):
+    shell("cargo", "package", "--locked", "--no-verify", "--allow-dirty")
+    crate = max(TARGET.glob("package/*.crate"), key=lambda path: path.stat().st_mtime)
+    assert crate.stat().st_size < 10_000_000, "the registry's limit"
+    cargo_install(tmp_path, "--path", unpack(crate, tmp_path / "source"))
+    check(tmp_path, "bin/cupti-otel")
