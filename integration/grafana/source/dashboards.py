@@ -1,0 +1,302 @@
+"""Writes the dashboards' JSON. Usage: dashboards.py [FOLDER]"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import dashboard as model
+
+from panels import Column, Link, Panel, chart, choice, listing, number, search_traces, source
+from promql import (
+    GPU,
+    KERNEL,
+    PLACE,
+    PROCESS,
+    by,
+    by_service,
+    growth,
+    latest,
+    level,
+    rate,
+    series,
+    with_place,
+    with_service,
+)
+
+BUSY = series("gpu_busy_time_seconds_total", GPU)
+LAUNCHES = series("gpu_kernel_launches_total", GPU)
+KERNEL_TIME = series("gpu_kernel_time_seconds_total", GPU)
+COPIED = series("gpu_memcpy_io_bytes_total", GPU)
+MEMORY = series("gpu_memory_allocated_bytes", GPU)
+FINDINGS = series("gpu_findings_total")
+OBSERVED = series("cupti_otel_observed_time_seconds_total")
+STATUS = series("cupti_otel_status")
+
+CELL = "${__value.raw:percentencode}"
+KEEP = "${__url_time_range}&${metrics:queryparam}"
+KERNEL_LINKS = [
+    search_traces("Traces with this kernel", f'{{ name = "{CELL}" }}'),
+    Link("Its durations", f"/d/cupti-otel-workload?{KEEP}&${{service:queryparam}}&var-kernel={CELL}"),
+    Link("Its stalls", f"/d/cupti-otel-stalls?{KEEP}&${{service:queryparam}}&var-kernel={CELL}"),
+]
+SERVICE_LINKS = [Link("Open the workload", f"/d/cupti-otel-workload?{KEEP}&var-service={CELL}")]
+PLACE_TITLES = dict(zip(PLACE.split(", "), ["Host", "Node", "Namespace", "Pod", "Rank"]))
+
+
+def totals() -> list[Panel]:
+    return [
+        number("GPU time", "s", by("", growth(BUSY)), "Time in which a kernel, copy or memset ran, summed over GPUs"),
+        number("Kernels", "short", by("", growth(LAUNCHES)), "Kernels run, with graph nodes"),
+        number("Copied", "bytes", by("", growth(COPIED)), "In every direction"),
+        number("Findings", "short", by("", growth(FINDINGS)), "Problems noticed, such as long idle gaps"),
+    ]
+
+
+def fleet() -> list[Panel]:
+    services = [
+        Column("GPU time", "s", by_service(growth(BUSY))),
+        Column("Kernels", "short", by_service(growth(LAUNCHES))),
+        Column("Copied", "bytes", by_service(growth(COPIED))),
+        Column("Findings", "short", by_service(growth(FINDINGS))),
+    ]
+    placed = by(f"service, hw_id, {PLACE}", with_service(with_place(growth(BUSY))))
+    return [
+        number("GPUs", "short", f"count({by('hw_id', latest(BUSY))})", "GPUs that a traced process used"),
+        number("Processes", "short", f"count({by(PROCESS, latest(STATUS))})", "Traced processes that started CUDA"),
+        *totals(),
+        chart(
+            "Busy GPUs, by service",
+            "short",
+            {"{{service}}": by_service(rate(BUSY))},
+            "1 is one GPU that is busy all the time",
+            stacked=True,
+        ),
+        chart(
+            "Busy share, by GPU",
+            "percentunit",
+            {"{{hw_id}}": f"bottomk(20, {by('hw_id', rate(BUSY))})"},
+            "The 20 least busy. Processes that share a GPU are added up, so it can pass 100%",
+        ),
+        chart(
+            "Memory held, by service",
+            "bytes",
+            {"{{service}}": by_service(level(MEMORY))},
+            "Device and managed memory, with what a caching allocator keeps in reserve",
+            stacked=True,
+        ),
+        chart("Copies, by service", "Bps", {"{{service}}": by_service(rate(COPIED))}, "In every direction"),
+        listing("Services", {"service": "Service"}, services, "Totals over the time range", links=SERVICE_LINKS),
+        listing(
+            "Where they ran",
+            {"service": "Service", **PLACE_TITLES, "hw_id": "GPU"},
+            [Column("GPU time", "s", placed)],
+            "A GPU's id is dcgm-exporter's UUID label",
+            links=SERVICE_LINKS,
+        ),
+    ]
+
+
+def workload() -> list[Panel]:
+    name = "gpu_kernel_name"
+    buckets = series("gpu_kernel_duration_seconds_bucket", GPU, KERNEL)
+    time = by(name, growth(series("gpu_kernel_time_seconds_total", GPU, KERNEL)))
+    kernels = [
+        Column("Time", "s", time),
+        Column("Share", "percentunit", f"{time} / scalar({by('', growth(KERNEL_TIME))})"),
+        Column("Launches", "short", by(name, growth(series("gpu_kernel_launches_total", GPU, KERNEL)))),
+        Column("p50", "s", f"histogram_quantile(0.5, {by(f'le, {name}', growth(buckets))})"),
+        Column("p99", "s", f"histogram_quantile(0.99, {by(f'le, {name}', growth(buckets))})"),
+    ]
+    busy = by(f"{PROCESS}, hw_id", rate(BUSY))
+    idle = f"clamp_min({by(PROCESS, rate(OBSERVED))} - on ({PROCESS}) group_right {busy}, 0)"
+    failed = series("gpu_api_calls_total", 'error_type!=""')
+    return [
+        *totals(),
+        number("Kernel time", "s", by("", growth(KERNEL_TIME)), "Kernels that overlap count in full"),
+        number("Failed calls", "short", by("", growth(failed)), "CUDA calls that returned an error"),
+        chart(
+            "Busy and idle",
+            "percentunit",
+            {"busy": by("", busy, "avg"), "idle": by("", idle, "avg")},
+            "The mean over processes and GPUs. What is missing from 100% was not observed, as during a pause",
+            stacked=True,
+        ),
+        chart(
+            "Top kernels",
+            "percentunit",
+            {f"{{{{{name}}}}}": f"topk(10, {by(name, rate(KERNEL_TIME))})"},
+            "Each kernel's share of one GPU's time",
+            stacked=True,
+        ),
+        listing(
+            "Kernels",
+            {name: "Kernel"},
+            kernels,
+            "Click a kernel for its traces. Percentiles are read from buckets, three to each power of ten",
+            links=KERNEL_LINKS,
+        ),
+        chart(
+            "Kernel duration",
+            "s",
+            {f"p{p}": f"histogram_quantile({p / 100}, {by('le', rate(buckets))})" for p in (99, 90, 50)},
+            "Of the chosen kernels. Each dot is one launch, and leads to its trace",
+            exemplars=True,
+        ),
+        chart("Copies", "Bps", {"{{gpu_memcpy_direction}}": by("gpu_memcpy_direction", rate(COPIED))}, "By direction"),
+        chart(
+            "Host time in CUDA calls",
+            "percentunit",
+            {"{{gpu_api_function}}": f"topk(10, {by('gpu_api_function', rate(series('gpu_api_time_seconds_total')))})"},
+            "100% is one thread. Time in synchronising calls and copies is the host waiting for the GPU",
+            stacked=True,
+        ),
+        chart("Memory held", "bytes", {"{{hw_id}}": by("hw_id", level(MEMORY))}, "Device and managed memory"),
+        listing(
+            "Findings, by kind",
+            {"gpu_finding_kind": "Kind"},
+            [Column("Count", "short", by("gpu_finding_kind", growth(FINDINGS)))],
+            "Click one for the traces that have it. Its event there gives the cost, the site and what to try",
+            links=[search_traces("Traces with this finding", f'{{ event.gpu.finding.kind = "{CELL}" }}')],
+            width=12,
+        ),
+        listing(
+            "Failed calls, by error",
+            {"error_type": "Error", "gpu_api_function": "Function"},
+            [Column("Count", "short", by("error_type, gpu_api_function", growth(failed)))],
+            "Click one for the traces that have it",
+            links=[search_traces("Traces with this error", f'{{ span.error.type = "{CELL}" }}')],
+            width=12,
+        ),
+    ]
+
+
+def stalls() -> list[Panel]:
+    name, reason = "gpu_kernel_name", "gpu_stall_reason"
+    samples, lines = (series(metric, GPU, KERNEL) for metric in ("gpu_pc_samples_total", "gpu_pc_line_samples_total"))
+    total = f"scalar({by('', growth(samples))})"
+
+    def hottest(labels: dict[str, str], selector: str) -> tuple[dict[str, str], list[Column]]:
+        top = f"topk(100, {by(', '.join(labels), growth(selector))})"
+        return labels, [Column("Share", "percentunit", f"{top} / {total}")]
+
+    return [
+        number("Samples", "short", by("", growth(samples)), "There are none without --pc-sampling", width=12),
+        number("Kernels sampled", "short", f"count({by(name, latest(samples))})", "Kernels with samples", width=12),
+        chart(
+            "Stall reasons",
+            "percentunit",
+            {f"{{{{{reason}}}}}": f"{by(reason, rate(samples))} / scalar({by('', rate(samples))})"},
+            "What the sampled warps were waiting for. docs/pc-sampling.md says what usually helps",
+            stacked=True,
+        ),
+        chart(
+            "Most sampled kernels",
+            "short",
+            {f"{{{{{name}}}}}": f"topk(10, {by(name, rate(samples))})"},
+            "Samples a second",
+            stacked=True,
+        ),
+        listing(
+            "Stalls, by kernel",
+            *hottest({name: "Kernel", reason: "Reason"}, samples),
+            "The share of the chosen kernels' samples",
+            links=KERNEL_LINKS,
+        ),
+        listing(
+            "Hot lines",
+            *hottest({name: "Kernel", "code_file_path": "File", "code_line_number": "Line", reason: "Reason"}, lines),
+            "Kernels need to be built with -lineinfo to have lines",
+            links=KERNEL_LINKS,
+        ),
+    ]
+
+
+def health() -> list[Panel]:
+    records, coverage = series("cupti_otel_records_total"), series("cupti_otel_coverage_ratio")
+    dropped = series("cupti_otel_records_total", 'cupti_otel_outcome="dropped"')
+    overhead = series("cupti_otel_overhead_ratio")
+    tracing = series("cupti_otel_overhead_ratio", 'cupti_otel_cost="tracing"')
+    outcome = "cupti_otel_outcome, cupti_otel_reason"
+    states = by(f"service, cupti_otel_state, {PLACE}", with_service(with_place(f"{latest(STATUS)} > 0")))
+    return [
+        number("Records", "short", by("", growth(records)), "API calls, ranges and device operations", width=6),
+        number("Dropped", "short", by("", growth(dropped)), "Records that were lost", width=6),
+        number("Least coverage", "percentunit", by("", latest(coverage), "min"), "Of any process, lately", width=6),
+        number("Most overhead", "percentunit", by("", latest(tracing), "max"), "Of tracing, by its estimate", width=6),
+        chart(
+            "Coverage",
+            "percentunit",
+            {"{{service}}": by_service(level(coverage), "min")},
+            "The share of launches that were measured, in each service's least covered process. Times are scaled up",
+        ),
+        chart(
+            "Overhead",
+            "percentunit",
+            {"{{cupti_otel_cost}}": by("cupti_otel_cost", level(overhead), "max")},
+            "The estimate of the process that pays most. overhead_budget limits tracing, not the price of attachment",
+        ),
+        chart(
+            "Launches, by how they are known",
+            "ops",
+            {"{{cupti_otel_basis}}": by("cupti_otel_basis", rate(series("cupti_otel_launches_total")))},
+            "Measured ones have times, counted ones are exact in number, and estimated ones are neither",
+            stacked=True,
+        ),
+        chart(
+            "Records, by outcome",
+            "ops",
+            {"{{cupti_otel_outcome}} {{cupti_otel_reason}}": by(outcome, rate(records))},
+            "Aggregated records are in the metrics and have no span. docs/telemetry.md explains each reason for a drop",
+            stacked=True,
+        ),
+        listing(
+            "Processes, by their last state",
+            {"service": "Service", "cupti_otel_state": "State", **PLACE_TITLES},
+            [Column("Processes", "short", states)],
+            "For any state but tracing and paused, run cupti-otel doctor there",
+        ),
+        listing(
+            "Anomalies",
+            {"cupti_otel_anomaly": "Anomaly"},
+            [Column("Count", "short", by("cupti_otel_anomaly", growth(series("cupti_otel_anomalies_total"))))],
+            "Records that were incomplete or did not pair up, and GPU work that did not finish",
+        ),
+    ]
+
+
+VARIABLES = {
+    "service": choice(
+        "service", "Service", f"query_result({by_service(latest('cupti_otel_status'))})", '/service="(.*)"/'
+    ),
+    "gpu": choice("gpu", "GPU", f"label_values({series('gpu_busy_time_seconds_total')}, hw_id)"),
+    "kernel": choice("kernel", "Kernel", f"label_values({LAUNCHES}, gpu_kernel_name)"),
+}
+
+
+def assemble(name: str, title: str, variables: Sequence[str], panels: Sequence[Panel]) -> str:
+    board = dashboard.Dashboard(title).uid(f"cupti-otel-{name}").tags(["cupti-otel"]).time("now-15m", "now")
+    board.refresh("30s").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    others = dashboard.DashboardLink("cupti-otel").type(model.DashboardLinkType.DASHBOARDS).tags(["cupti-otel"])
+    # The builder's default would hide the links in a menu.
+    others.placement(None)  # type: ignore[arg-type]
+    board.link(others.include_vars(True).keep_time(True))
+    board.variables(
+        [source("metrics", "prometheus"), source("traces", "tempo"), *map(VARIABLES.__getitem__, variables)]
+    )
+    for identity, panel in enumerate(panels, 1):
+        board.with_panel(panel.id(identity))
+    return json.dumps(board.build(), cls=JSONEncoder, indent=1, sort_keys=True) + "\n"
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "dashboards"
+    for name, title, variables, panels in [
+        ("fleet", "GPU fleet", ["service", "gpu"], fleet()),
+        ("workload", "GPU workload", ["service", "gpu", "kernel"], workload()),
+        ("stalls", "GPU stalls and hot lines", ["service", "gpu", "kernel"], stalls()),
+        ("health", "GPU tracing health", ["service"], health()),
+    ]:
+        (folder / f"{name}.json").write_text(assemble(name, title, variables, panels))
