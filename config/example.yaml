@@ -113,6 +113,15 @@ shutdown_timeout: 2s
 # `work` traces calls that launch, copy, wait, allocate or load; `all` adds getters and queries.
 api_calls: work
 
+# `on` samples what each kernel waits for; `armed` only makes ready for `cupti-otel profile`.
+pc_sampling: off
+
+# An address such as `127.0.0.1:8886` where anyone who can connect may ask for a profile.
+profile_listen:
+
+# Whether to export PC samples as OTLP profiles, a signal that is still alpha.
+profiles: false
+
 # The libcupti to load. Unset, it is searched for.
 cupti_path:
 

@@ -3,12 +3,15 @@
 //! These types are also the recording's payload. Adding a variant at the end of an enum keeps old recordings
 //! readable. Any other change needs a new format version.
 
+mod sampling;
+
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
 use opentelemetry::trace::SpanContext;
 use serde::{Deserialize, Serialize};
 
+pub use self::sampling::*;
 use crate::ledger::DropReason;
 use crate::resource;
 
@@ -85,6 +88,7 @@ pub enum Event {
     },
     /// The program asked for everything so far to be sent.
     Flush,
+    Sampling(Box<Sampling>),
 }
 
 impl Event {
@@ -113,6 +117,7 @@ impl Event {
             | Self::BackwardStart { .. }
             | Self::BackwardEnd { .. }
             | Self::RequestEnd { .. }
+            | Self::Sampling(_)
             | Self::Flush => {}
         }
     }

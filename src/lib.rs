@@ -18,6 +18,7 @@ mod guest;
 mod injection;
 mod ledger;
 mod pipeline;
+mod profile;
 mod recording;
 mod replay;
 #[cfg(feature = "cli")]
@@ -46,6 +47,7 @@ pub mod internal {
         guest,
         ledger,
         pipeline,
+        profile,
         recording,
         replay,
         resource,

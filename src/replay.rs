@@ -144,6 +144,11 @@ impl Sink for PatientSink {
         }
     }
 
+    fn send_profiles(&self, request: Vec<u8>) {
+        self.exporter.send_profiles(request);
+        self.gave_up.set(!self.exporter.flush(self.deadline()));
+    }
+
     fn free_span_bytes(&self) -> usize {
         usize::MAX
     }

@@ -2,7 +2,7 @@
 //!
 //! These names are a contract with users' queries and dashboards. A test holds `docs/telemetry.md` to these tables.
 
-use crate::event::{Direction, SourceState, Timing};
+use crate::event::{Direction, SamplerState, SourceState, Timing};
 
 pub const SCOPE: &str = env!("CARGO_PKG_NAME");
 
@@ -88,6 +88,13 @@ attributes! { SPAN_ATTRIBUTES:
 
 attributes! { METRIC_ATTRIBUTES:
     API_FUNCTION = "gpu.api.function", "The runtime or driver function";
+    STALL_REASON = "gpu.stall.reason", "What the sampled warp was waiting for: see [PC sampling](pc-sampling.md#stall-reasons)";
+    CODE_FILE = "code.file.path", "The source file, as the compiler was given it";
+    CODE_LINE = "code.line.number", "The line in it";
+    CODE_FUNCTION = "code.function.name", "The device function, for code with no line information";
+    PC_OFFSET = "gpu.pc.offset", "Bytes from that function's start";
+    PC_OUTCOME = "cupti_otel.pc.outcome", "`attributed`, `non_user` or `dropped`";
+    PC_STATE = "cupti_otel.pc.state", "`sampling`, `waiting`, `armed`, `no_permission`, `counters_held`, `unsupported` or `failed`";
     OUTCOME = "cupti_otel.outcome", "`exported`, `aggregated` or `dropped`";
     DROP_REASON = "cupti_otel.reason", "Why records were dropped";
     STATE = "cupti_otel.state", "`tracing`, `paused`, `no_driver`, `no_cupti`, `other_tool` or `failed`";
@@ -151,6 +158,10 @@ metrics! {
     FINDINGS_METRIC = "gpu.findings", Counter, "{occurrence}", [FINDING_KIND], "Occurrences of problems that were found";
     API_CALLS_METRIC = "gpu.api.calls", Counter, "{call}", [API_FUNCTION, ERROR_TYPE], "Traced API calls";
     API_TIME_METRIC = "gpu.api.time", Counter, "s", [API_FUNCTION, ERROR_TYPE], "Time that threads spent in them";
+    PC_SAMPLES_METRIC = "gpu.pc.samples", Counter, "{sample}", [HW_ID, KERNEL_NAME, STALL_REASON], "Warps seen by PC sampling";
+    PC_LINE_SAMPLES_METRIC = "gpu.pc.line.samples", Counter, "{sample}", [HW_ID, KERNEL_NAME, STALL_REASON, CODE_FILE, CODE_LINE, CODE_FUNCTION, PC_OFFSET], "The same for the hottest lines, with the rest as `(other)`";
+    PC_OUTCOMES_METRIC = "cupti_otel.pc.samples", Counter, "{sample}", [HW_ID, PC_OUTCOME], "How each PC sample ended";
+    PC_STATUS_METRIC = "cupti_otel.pc.status", UpDownCounter, "{process}", [PC_STATE], "1 for the present state of PC sampling, and 0 for the others";
     RECORDS_METRIC = "cupti_otel.records", Counter, "{record}", [OUTCOME, DROP_REASON], "How each call, range and device operation ended";
     ANOMALIES_METRIC = "cupti_otel.anomalies", Counter, "{record}", [ANOMALY], "Records that were incomplete or did not pair up";
     OBSERVED_TIME_METRIC = "cupti_otel.observed.time", Counter, "s", [], "Time in which device work was being observed";
@@ -184,6 +195,16 @@ pub fn timing(timing: Timing) -> &'static str {
         Timing::None => "none",
     }
 }
+
+pub const SAMPLER_STATES: [(SamplerState, &str); 7] = [
+    (SamplerState::Sampling, "sampling"),
+    (SamplerState::Waiting, "waiting"),
+    (SamplerState::Armed, "armed"),
+    (SamplerState::NoPermission, "no_permission"),
+    (SamplerState::CountersHeld, "counters_held"),
+    (SamplerState::Unsupported, "unsupported"),
+    (SamplerState::Failed, "failed"),
+];
 
 pub const STATES: [(SourceState, &str); 6] = [
     (SourceState::Tracing, "tracing"),

@@ -66,6 +66,9 @@ pub enum Command {
 pub struct RunArgs {
     #[command(flatten)]
     settings: SettingArgs,
+    /// Sample what each kernel waits for, and at which line
+    #[arg(long)]
+    pc_sampling: bool,
     /// Also write a recording, for `cupti-otel replay`
     #[arg(long, value_name = "PATH")]
     record: Option<PathBuf>,
@@ -87,6 +90,9 @@ pub struct RunArgs {
 pub struct DemoArgs {
     #[command(flatten)]
     settings: SettingArgs,
+    /// Sample what each kernel waits for, and at which line
+    #[arg(long)]
+    pc_sampling: bool,
     /// Also write a recording, for `cupti-otel replay`
     #[arg(long, value_name = "PATH")]
     record: Option<PathBuf>,
@@ -143,6 +149,10 @@ impl Command {
         };
         let mut flags = Flags::default();
         flags.config.clone_from(&settings.config);
+        if matches!(self, Self::Run(RunArgs { pc_sampling: true, .. }) | Self::Demo(DemoArgs { pc_sampling: true, .. }))
+        {
+            flags.set("pc_sampling", "on");
+        }
         for (key, value) in [
             ("endpoint", &settings.endpoint),
             ("protocol", &settings.protocol),

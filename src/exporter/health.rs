@@ -1,4 +1,4 @@
-//! Tells the user how export is going: one line when it fails and one when it recovers, for both signals together.
+//! Tells the user how export is going: one line when it fails and one when it recovers, for all signals together.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ pub struct Health(Mutex<State>);
 #[derive(Default)]
 struct State {
     /// By signal.
-    errors: [Option<String>; 2],
+    errors: [Option<String>; 3],
     warned_at: Option<Instant>,
     owes_recovery_line: bool,
     /// Kept apart from `errors`: it is how Jaeger and Tempo always answer, and no outage.
@@ -65,6 +65,7 @@ impl State {
                 match signal {
                     Signal::Traces => self.url_in_doubt = false,
                     Signal::Metrics => self.no_metrics_service = None,
+                    Signal::Profiles => {}
                 }
                 self.cleared(signal, destination)
             }

@@ -41,6 +41,7 @@ use crate::settings::{Destination, ExportSettings};
 
 /// Small, because a cumulative request makes the older ones redundant.
 const METRIC_QUEUE_BYTES: usize = 8 << 20;
+const PROFILE_QUEUE_BYTES: usize = 8 << 20;
 
 pub struct SpanBatch {
     /// An encoded `ExportTraceServiceRequest`.
@@ -77,12 +78,14 @@ pub enum ExportError {
 
 /// Finds what [`Exporter::start`] would find wrong with the settings, and starts nothing.
 pub fn check(settings: &ExportSettings) -> Result<(), ExportError> {
+    OtlpSink::for_profiles(settings.profiles.as_ref())?;
     OtlpSink::pair(settings.traces.as_ref(), settings.metrics.as_ref()).map(drop)
 }
 
 pub struct Exporter {
     spans: Option<Arc<Queue>>,
     metrics: Option<Arc<Queue>>,
+    profiles: Option<Arc<Queue>>,
     span_bound: usize,
     ledger: Arc<Ledger>,
     health: Arc<Health>,
@@ -135,10 +138,16 @@ impl Exporter {
             pumps.push(Box::pin(Pump::new(Signal::Metrics, queue.clone(), health.clone()).run(sink)));
             queue
         });
+        let profiles = OtlpSink::for_profiles(settings.profiles.as_ref())?.map(|sink| {
+            let queue = queue(&settings.profiles, PROFILE_QUEUE_BYTES, Overflow::DropOldest);
+            pumps.push(Box::pin(Pump::new(Signal::Profiles, queue.clone(), health.clone()).run(sink)));
+            queue
+        });
         let shown = settings.traces.as_ref().or(settings.metrics.as_ref());
         Ok(Self {
             spans,
             metrics,
+            profiles,
             span_bound: settings.queue_bytes,
             ledger,
             health,
@@ -163,12 +172,19 @@ impl Exporter {
         }
     }
 
+    /// The same for an `ExportProfilesServiceRequest`.
+    pub fn send_profiles(&self, request: Vec<u8>) {
+        if let Some(queue) = &self.profiles {
+            queue.push(request, 1, 0);
+        }
+    }
+
     /// Waiting and in flight.
     pub fn queued_span_bytes(&self) -> usize {
         self.spans.as_ref().map_or(0, |queue| queue.bytes())
     }
 
-    /// Retries at once, and says whether both queues emptied. It returns before the deadline if waiting cannot help:
+    /// Retries at once, and says whether all queues emptied. It returns before the deadline if waiting cannot help:
     /// the destination cannot be reached, or has asked for a pause that ends later.
     pub fn flush(&self, deadline: Instant) -> bool {
         self.queues().for_each(|queue| queue.hurry());
@@ -204,7 +220,7 @@ impl Exporter {
     }
 
     fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
-        self.spans.iter().chain(&self.metrics)
+        self.spans.iter().chain(&self.metrics).chain(&self.profiles)
     }
 
     /// The pumps end when their queues close, and the thread ends with them.
@@ -222,6 +238,10 @@ impl pipeline::Sink for Arc<Exporter> {
 
     fn send_metrics(&self, request: Vec<u8>) {
         Exporter::send_metrics(self, request);
+    }
+
+    fn send_profiles(&self, request: Vec<u8>) {
+        Exporter::send_profiles(self, request);
     }
 
     fn free_span_bytes(&self) -> usize {

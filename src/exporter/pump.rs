@@ -65,7 +65,7 @@ impl Pump {
         match result.map_err(|failure| failure.kind) {
             Ok(()) => self.queue.settle(ticket, 0),
             // Metrics are counted in requests, and this one was accepted.
-            Err(FailureKind::Partial(_)) if self.signal == Signal::Metrics => self.queue.settle(ticket, 0),
+            Err(FailureKind::Partial(_)) if self.signal != Signal::Traces => self.queue.settle(ticket, 0),
             Err(FailureKind::Partial(rejected)) => self.queue.settle(ticket, rejected),
             Err(failure) if failure.is_retryable() => self.queue.retry(ticket, failure),
             Err(_) => self.queue.settle(ticket, u64::MAX),

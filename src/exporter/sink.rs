@@ -9,6 +9,7 @@ use bytes::Bytes;
 pub enum Signal {
     Traces,
     Metrics,
+    Profiles,
 }
 
 pub trait Sink: Send + Sync + 'static {

@@ -13,8 +13,10 @@ mod ids;
 mod item;
 pub mod kernel_name;
 mod metrics;
-mod otlp;
+pub(crate) mod otlp;
+mod place;
 mod positions;
+mod profiles;
 mod scopes;
 mod timeline;
 mod traces;
@@ -31,6 +33,7 @@ use self::ids::Ids;
 use self::item::Item;
 pub use self::item::{Launch, Range};
 use self::metrics::Metrics;
+use self::profiles::Profiles;
 use self::scopes::Scopes;
 use self::traces::Traces;
 use crate::event::{Event, Process, SourceState, Time, Watermark};
@@ -50,6 +53,7 @@ const IN_SUMMARY: usize = 64;
 pub trait Sink {
     fn send_spans(&self, batch: SpanBatch);
     fn send_metrics(&self, request: Vec<u8>);
+    fn send_profiles(&self, _request: Vec<u8>) {}
     /// How many more bytes of spans it will take.
     fn free_span_bytes(&self) -> usize;
 }
@@ -66,6 +70,7 @@ pub struct Pipeline {
     correlator: Correlator,
     outputs: Outputs,
     traces: Traces,
+    pub profiles: Profiles,
     stall_after: Duration,
     /// When a stall was last reported, and when its earliest launch was made.
     stall: (Time, Time),
@@ -98,6 +103,7 @@ impl Pipeline {
             scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
             correlator: Correlator::new(process.start),
             traces: Traces::new(&settings.pipeline, settings.export.queue_bytes, &resource, process.start),
+            profiles: Profiles::new(settings, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),
                 metrics: Metrics::new(&settings.pipeline, resource, process.start),
@@ -172,6 +178,7 @@ impl Pipeline {
             Event::StepStart(start) => self.scopes.start_step(*start, ids, &mut self.items),
             Event::StepEnd { time, step } => self.scopes.end_step(step, time, &mut self.items),
             Event::RequestEnd { request } => self.items.push(Item::RequestEnd(request)),
+            Event::Sampling(event) => self.profiles.process(*event, self.now, &mut self.outputs),
             Event::Flush => {
                 let mark = Watermark { now: self.now, settled: self.settled };
                 self.correlator.flush(mark, releaser(&mut self.traces, &mut self.outputs));
@@ -227,6 +234,7 @@ impl Pipeline {
         let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
         self.look_for_stall(mark);
         self.traces.advance(released, &mut self.outputs);
+        self.profiles.advance(mark.now, &mut self.outputs);
         if self.outputs.metrics.is_due(mark.now) {
             self.collect_metrics();
         }
@@ -259,6 +267,7 @@ impl Pipeline {
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));
         self.correlator.drain(releaser(&mut self.traces, &mut self.outputs));
         self.traces.finish(&mut self.outputs);
+        self.profiles.export(self.now, &mut self.outputs);
     }
 
     pub fn collect_metrics(&mut self) {

@@ -1,7 +1,7 @@
 //! What no recording of ours comes near. A file past these is refused, since it could take any time or memory.
 
 use super::Problem;
-use crate::event::Event;
+use crate::event::{Event, Instruction, Sampling};
 use crate::resource::Value;
 
 pub const MOST_PROCESSES: usize = 1 << 16;
@@ -10,6 +10,7 @@ const LONGEST_NAME: usize = 128 << 10;
 const MOST_NAME_BYTES: usize = 256 << 20;
 const LONGEST_LABEL: usize = 1 << 10;
 const MOST_MEMBERS: usize = 1 << 14;
+const MOST_FRAMES: usize = 128;
 const MOST_RESOURCE_BYTES: usize = 64 << 10;
 
 /// The bytes that may be read in vain. Without it, each false start could cost a whole payload's checksum.
@@ -47,6 +48,14 @@ impl EventLimits {
             Event::StepStart(step) if step.name.len() > LONGEST_LABEL => Some(LABEL),
             Event::StepStart(step) if step.members.len() > MOST_MEMBERS => Some("a step of over 16,384 requests"),
             Event::Device(device) if device.uuid.len().max(device.model.len()) > LONGEST_LABEL => Some(LABEL),
+            Event::Sampling(event) => match &**event {
+                Sampling::Samples(samples) => {
+                    let is_large = |one: &Instruction| one.frames.len().max(one.stalls.len()) > MOST_FRAMES;
+                    samples.instructions.iter().any(is_large).then_some("a PC sample of over 128 frames or reasons")
+                }
+                Sampling::Stack(stack) => (stack.frames.len() > MOST_FRAMES).then_some("a stack of over 128 frames"),
+                _ => None,
+            },
             Event::Process(process) => {
                 let bytes = |(key, value): &(String, Value)| {
                     size_of::<Value>() + key.len() + if let Value::Text(text) = value { text.len() } else { 0 }

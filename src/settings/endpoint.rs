@@ -121,6 +121,7 @@ impl Endpoint {
         let (otlp_port, path) = match protocol {
             Protocol::Grpc => (GRPC_PORT, String::new()),
             _ if is_whole => (HTTP_PORT, self.path.clone()),
+            _ if signal == Signal::Profiles => (HTTP_PORT, format!("{}/v1development/profiles", self.base_path())),
             _ => (HTTP_PORT, format!("{}/v1/{}", self.base_path(), signal.name())),
         };
         let port = self.port.or(self.scheme_port.is_none().then_some(otlp_port));

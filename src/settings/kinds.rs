@@ -1,5 +1,6 @@
 //! The kinds of single value: how each is read and shown.
 
+use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
@@ -165,6 +166,19 @@ impl Kind<Option<String>> for Text {
 
     fn show(&self, value: &Option<String>) -> String {
         value.clone().unwrap_or_default()
+    }
+}
+
+pub struct Address;
+
+impl Kind<Option<SocketAddr>> for Address {
+    fn parse(&self, given: &Given) -> Result<Option<SocketAddr>, String> {
+        let text = given.text()?;
+        text.parse().map(Some).map_err(|_| not_allowed(text, "an IP address and a port, such as 127.0.0.1:8886"))
+    }
+
+    fn show(&self, value: &Option<SocketAddr>) -> String {
+        value.map(|address| address.to_string()).unwrap_or_default()
     }
 }
 

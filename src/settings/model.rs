@@ -1,5 +1,6 @@
 //! The resolved settings, as the rest of the crate reads them.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ pub struct Settings {
     pub service_name: Option<String>,
     pub resource_attributes: Vec<(String, String)>,
     pub record: Option<PathBuf>,
+    pub profile_listen: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +26,15 @@ pub struct SourceSettings {
     pub api_calls: ApiCalls,
     pub cupti_path: Option<PathBuf>,
     pub start: Start,
+    pub pc_sampling: PcSampling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PcSampling {
+    Off,
+    On,
+    /// Only while a client asks for a profile.
+    Armed,
 }
 
 /// When collection starts.
@@ -106,6 +117,7 @@ pub struct ExportSettings {
     /// `None` when the signal is switched off.
     pub traces: Option<Destination>,
     pub metrics: Option<Destination>,
+    pub profiles: Option<Destination>,
     pub queue_bytes: usize,
     /// The longest that the program's exit waits for us.
     pub shutdown_timeout: Duration,

@@ -56,6 +56,7 @@ fn assemble(resolver: &mut Resolver) -> Settings {
             api_calls: resolver.get(&table::API_CALLS),
             cupti_path: resolver.get(&table::CUPTI_PATH),
             start: resolver.get(&table::START),
+            pc_sampling: resolver.get(&table::PC_SAMPLING),
         },
         pipeline: PipelineSettings {
             mode: resolver.get(&table::MODE),
@@ -71,12 +72,17 @@ fn assemble(resolver: &mut Resolver) -> Settings {
         export: ExportSettings {
             traces: resolver.get(&table::TRACES).then(|| destination::resolve(resolver, Signal::Traces)).flatten(),
             metrics: resolver.get(&table::METRICS).then(|| destination::resolve(resolver, Signal::Metrics)).flatten(),
+            profiles: resolver
+                .get(&table::PROFILES)
+                .then(|| destination::resolve(resolver, Signal::Profiles))
+                .flatten(),
             queue_bytes: resolver.get(&table::QUEUE_SIZE),
             shutdown_timeout: resolver.get(&table::SHUTDOWN_TIMEOUT),
         },
         service_name: resolver.get(&table::SERVICE_NAME),
         resource_attributes: resource_attributes(resolver),
         record: resolver.get(&table::RECORD),
+        profile_listen: resolver.get(&table::PROFILE_LISTEN),
     }
 }
 

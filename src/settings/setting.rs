@@ -30,15 +30,17 @@ pub enum Standard {
 pub enum Signal {
     Traces,
     Metrics,
+    Profiles,
 }
 
 impl Signal {
-    pub const ALL: [Self; 2] = [Self::Traces, Self::Metrics];
+    pub const ALL: [Self; 3] = [Self::Traces, Self::Metrics, Self::Profiles];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Traces => "traces",
             Self::Metrics => "metrics",
+            Self::Profiles => "profiles",
         }
     }
 

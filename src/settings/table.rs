@@ -1,14 +1,15 @@
 //! The one table of settings. An entry's comment is its meaning in the manual and in the example file.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::endpoint::{Endpoint, Url};
-use super::kinds::{Choice, Count, FilePath, Size, Switch, Text, Time};
+use super::kinds::{Address, Choice, Count, FilePath, Size, Switch, Text, Time};
 use super::pairs::{Attribute, Attributes, Header, Headers};
 use super::sampling::{Ratio, SamplerName, Samplers, StartCondition};
 use super::setting::{AnySetting, Setting, Standard};
-use super::{ApiCalls, Compression, Mode, Protocol, Start, Temporality};
+use super::{ApiCalls, Compression, Mode, PcSampling, Protocol, Start, Temporality};
 use crate::guest::log::Level;
 
 macro_rules! settings {
@@ -208,6 +209,27 @@ settings! {
     /// `work` traces calls that launch, copy, wait, allocate or load; `all` adds getters and queries.
     API_CALLS: ApiCalls = {
         key: "api_calls", kind: &Choice(&[("work", ApiCalls::Work), ("all", ApiCalls::All)]), default: ApiCalls::Work,
+        standard: Standard::None,
+    }
+    /// `on` samples what each kernel waits for; `armed` only makes ready for `cupti-otel profile`.
+    PC_SAMPLING: PcSampling = {
+        key: "pc_sampling",
+        kind: &Choice(&[
+            ("off", PcSampling::Off), ("on", PcSampling::On), ("armed", PcSampling::Armed),
+            ("false", PcSampling::Off), ("no", PcSampling::Off), ("0", PcSampling::Off),
+            ("true", PcSampling::On), ("yes", PcSampling::On), ("1", PcSampling::On),
+        ]),
+        default: PcSampling::Off,
+        standard: Standard::None,
+    }
+    /// An address such as `127.0.0.1:8886` where anyone who can connect may ask for a profile.
+    PROFILE_LISTEN: Option<SocketAddr> = {
+        key: "profile_listen", kind: &Address, default: None,
+        standard: Standard::None,
+    }
+    /// Whether to export PC samples as OTLP profiles, a signal that is still alpha.
+    PROFILES: bool = {
+        key: "profiles", kind: &Switch, default: false,
         standard: Standard::None,
     }
     /// The libcupti to load. Unset, it is searched for.

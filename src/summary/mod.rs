@@ -20,6 +20,7 @@ use self::findings::{DeviceTime, Finding};
 use crate::event::{Device, DeviceId, Direction, Process, SourceState};
 use crate::exporter::ExportStatus;
 use crate::ledger::RecordCounts;
+use crate::profile::digest::Digest;
 use crate::resource::Value;
 use crate::semconv;
 
@@ -34,6 +35,8 @@ pub struct Summary {
     pub time: Vec<DeviceTime>,
     /// The costliest only.
     pub findings: Vec<Finding>,
+    /// Empty with no PC sampling.
+    pub samples: Digest,
     /// By function and error.
     pub failed_calls: BTreeMap<String, u64>,
     pub anomalies: BTreeMap<Anomaly, u64>,

@@ -8,6 +8,8 @@ use super::{Anomaly, DeviceSummary, Summary, ranks, verdict};
 use crate::event::SourceState;
 use crate::guest::log::printable;
 use crate::ledger::DropReason;
+use crate::profile::digest::Digest;
+use crate::profile::text;
 use crate::semconv;
 use crate::text::cut;
 
@@ -39,6 +41,7 @@ pub fn sections(title: &str, summaries: &[Summary], most_findings: usize, most_k
         [busy(&devices), verdict::time(summaries)].concat(),
         kernels(&devices, most_kernels),
         copies(&devices),
+        text::lines(&Digest::merge(summaries.iter().map(|summary| &summary.samples))),
     ]
 }
 

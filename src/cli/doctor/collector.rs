@@ -32,6 +32,7 @@ fn judge_one(probed: &Probed, takes_traces: bool) -> Finding {
     let signal = match probed.signal {
         Signal::Traces => "traces",
         Signal::Metrics => "metrics",
+        Signal::Profiles => "profiles",
     };
     let protocol = match probed.protocol {
         Protocol::Grpc => "grpc",

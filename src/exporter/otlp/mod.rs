@@ -63,6 +63,10 @@ impl OtlpSink {
         Ok((sink(Signal::Traces, traces)?, sink(Signal::Metrics, metrics)?))
     }
 
+    pub fn for_profiles(destination: Option<&Destination>) -> Result<Option<Self>, ExportError> {
+        destination.map(|destination| Self::new(Signal::Profiles, destination, tls_config(destination)?)).transpose()
+    }
+
     fn new(signal: Signal, destination: &Destination, tls: ClientConfig) -> Result<Self, ExportError> {
         let name = public_url(&destination.url);
         let format = RequestFormat::new(signal, destination)
@@ -122,7 +126,7 @@ impl Sink for OtlpSink {
         match self.signal {
             Signal::Traces => SPAN_REQUESTS_IN_FLIGHT,
             // Prometheus refuses a sample that is older than the last.
-            Signal::Metrics => 1,
+            Signal::Metrics | Signal::Profiles => 1,
         }
     }
 

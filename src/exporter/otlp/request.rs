@@ -7,6 +7,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST, TE, USE
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 use http_body_util::Full;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 
 use super::{compression, host_and_port, json};
@@ -36,6 +37,9 @@ impl RequestFormat {
             (Protocol::Grpc, Signal::Metrics) => {
                 "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export".into()
             }
+            (Protocol::Grpc, Signal::Profiles) => {
+                "/opentelemetry.proto.collector.profiles.v1development.ProfilesService/Export".into()
+            }
             _ => url.query().map_or_else(|| url.path().to_owned(), |query| format!("{}?{query}", url.path())),
         };
         let (scheme, host) = (url.scheme_str().unwrap_or_default(), host_and_port(url));
@@ -62,6 +66,9 @@ impl RequestFormat {
         let plain = match (self.protocol, self.signal) {
             (Protocol::HttpJson, Signal::Traces) => json::transcode::<ExportTraceServiceRequest>(&protobuf)?.into(),
             (Protocol::HttpJson, Signal::Metrics) => json::transcode::<ExportMetricsServiceRequest>(&protobuf)?.into(),
+            (Protocol::HttpJson, Signal::Profiles) => {
+                json::transcode::<ExportProfilesServiceRequest>(&protobuf)?.into()
+            }
             _ => protobuf,
         };
         let message = compression::compress(self.compression, plain)?;

@@ -3,6 +3,7 @@
 mod device;
 mod kernels;
 mod points;
+mod samples;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use self::device::DeviceMetrics;
 pub use self::kernels::Example;
 use self::points::{Counter, Points};
+pub use self::samples::SampleMetrics;
 use super::Sink;
 use super::directory::{Directory, ShortId};
 use super::error_names::error_name;
@@ -37,6 +39,7 @@ struct Calls {
 }
 
 pub struct Metrics {
+    pub samples: SampleMetrics,
     resource: Resource,
     temporality: Temporality,
     most_series: usize,
@@ -59,6 +62,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn new(settings: &PipelineSettings, resource: Resource, start: Time) -> Self {
         Self {
+            samples: SampleMetrics::default(),
             resource,
             temporality: settings.temporality,
             most_series: settings.max_kernel_series as usize,
@@ -190,6 +194,7 @@ impl Metrics {
             let labels = Attributes::default().text(semconv::FINDING_KIND, kind.name());
             points.counter(semconv::FINDINGS_METRIC, labels, counter);
         }
+        self.samples.collect(self.most_series, directory, &mut points);
         self.collect_own(records, &mut points);
         points.send();
     }
@@ -229,6 +234,7 @@ impl Metrics {
         Summary {
             state: self.state.0,
             devices: self.devices().map(|(id, device)| device.summary(id, directory, most_kernels)).collect(),
+            samples: self.samples.digest(directory),
             failed_calls,
             anomalies: self.anomalies.iter().map(|(anomaly, counter)| (*anomaly, counter.total)).collect(),
             ..Summary::default()

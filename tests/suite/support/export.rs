@@ -33,6 +33,7 @@ pub fn settings_with(url: &str, protocol: Protocol, change: impl Fn(&mut Destina
         Some(destination)
     };
     ExportSettings {
+        profiles: None,
         traces: destination("/v1/traces"),
         metrics: destination("/v1/metrics"),
         queue_bytes: 64 << 20,
