@@ -13,17 +13,22 @@ from pathlib import Path
 import pytest
 
 import stand_in
-from harness import ROOT, execute
+from harness import ROOT, call, execute
 
 TARGET = ROOT / "target/packages"
+BUILD = {
+    "CARGO_TARGET_DIR": str(TARGET),
+    "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0",
+    # So that a test can cause a panic.
+    "CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS": "true",
+}
 ENTRY_POINTS = {"InitializeInjection", "InitializeInjectionNvtx2", "cupti_otel_get_api"}
 GLIBC = {"libc", "libm", "libdl", "libpthread", "librt", "libutil", "ld-linux-x86-64", "ld-linux-aarch64"}
 
 
 def shell(*command, cwd=ROOT):
-    build = {"CARGO_TARGET_DIR": str(TARGET), "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
     return subprocess.run(
-        command, cwd=cwd, env=os.environ | build, check=True, stdout=subprocess.PIPE, text=True
+        command, cwd=cwd, env=os.environ | BUILD, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
 
 
@@ -105,6 +110,14 @@ def test_the_tarball(dist, check, tmp_path):
     # As the image's init container does.
     execute(tmp_path / "bin/cupti-otel", "install", tmp_path / "volume")
     assert (tmp_path / "volume/libcupti_otel.so").read_bytes() == (tmp_path / "lib/libcupti_otel.so").read_bytes()
+
+
+@pytest.mark.skipif("CUPTI_OTEL_TEST_DIST" in os.environ, reason="NOT TESTED: a release cannot be made to panic")
+def test_a_panic_is_caught_by_the_unwinder_that_zig_links_in(dist, tmp_path):
+    command = unpack(only(dist.glob("*-linux.tar.gz")), tmp_path) / "bin/cupti-otel"
+    variables = {"CUPTI_OTEL_INTERNAL_PANIC": "call callback", "LD_LIBRARY_PATH": stand_in.build(tmp_path)}
+    done = execute(command, "run", "--", *call(stand_in.one_request), **variables)
+    assert "a bug in cupti-otel (tripped in the call callback)" in done.stderr
 
 
 def test_pip_from_git(check, tmp_path):

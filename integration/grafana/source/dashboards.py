@@ -132,7 +132,7 @@ def workload() -> list[Panel]:
             stacked=True,
         ),
         listing(
-            "Kernels",
+            "Totals by kernel",
             {name: "Kernel"},
             kernels,
             "Click a kernel for its traces. Percentiles are read from buckets, three to each power of ten",
@@ -157,7 +157,7 @@ def workload() -> list[Panel]:
         listing(
             "Findings, by kind",
             {"gpu_finding_kind": "Kind"},
-            [Column("Count", "short", by("gpu_finding_kind", growth(FINDINGS)))],
+            [Column("Count", "short", by("gpu_finding_kind", growth(FINDINGS)) + " > 0")],
             "Click one for the traces that have it. Its event there gives the cost, the site and what to try",
             links=[search_traces("Traces with this finding", f'{{ event.gpu.finding.kind = "{CELL}" }}')],
             width=12,
