@@ -1,7 +1,7 @@
 """`slow.py` with each of its problems fixed as its finding suggests.
 
-    cupti-otel run --mode full --start range:warm-up:1 --record mended.rec -- python examples/mended.py
-    cupti-otel report mended.rec --baseline slow.rec --fail-on any
+cupti-otel run --mode full --start range:warm-up:1 --record mended.rec -- python examples/mended.py
+cupti-otel report mended.rec --baseline slow.rec --fail-on any
 """
 
 import time

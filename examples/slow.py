@@ -1,7 +1,7 @@
 """A PyTorch loop with one planted problem of each kind that cupti-otel finds. `mended.py` is the same loop, fixed.
 
-    cupti-otel run --mode full --start range:warm-up:1 --record slow.rec -- python examples/slow.py
-    cupti-otel report slow.rec --html slow.html
+cupti-otel run --mode full --start range:warm-up:1 --record slow.rec -- python examples/slow.py
+cupti-otel report slow.rec --html slow.html
 """
 
 import time
