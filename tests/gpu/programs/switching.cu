@@ -1,0 +1,99 @@
+// Four threads that capture, instantiate, update, replay and destroy graphs, some with conditional nodes, and launch
+// plain kernels in between. Each kernel counts itself, so a lost or doubled one changes the result.
+// Usage: switching SECONDS [conditional]
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#define CHECK(call) \
+  if (cudaError_t error = call) fprintf(stderr, "%s: %s\n", #call, cudaGetErrorName(error)), _Exit(1)
+
+using Count = unsigned long long;
+
+__global__ void node(Count *total, int amount) { *total += amount; }
+__global__ void plain(Count *total) { *total += 1; }
+__global__ void loop_body(Count *total, cudaGraphConditionalHandle again) {
+  cudaGraphSetConditional(again, ++*total % 4 != 0);
+}
+
+constexpr int REPLAYS = 6;
+std::atomic<long> nodes, plains, loops;
+
+cudaGraph_t capture(cudaStream_t stream, Count *total, int kernels, int amount) {
+  cudaGraph_t graph;
+  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  for (int index = 0; index < kernels; index++) node<<<1, 1, 0, stream>>>(total, amount);
+  CHECK(cudaMemcpyAsync(total + 1, total, sizeof *total, cudaMemcpyDeviceToDevice, stream));
+  CHECK(cudaMemsetAsync(total + 2, 0, sizeof *total, stream));
+  CHECK(cudaStreamEndCapture(stream, &graph));
+  return graph;
+}
+
+// A loop that runs until the total is a multiple of four.
+cudaGraph_t conditional(Count *total) {
+  cudaGraph_t graph;
+  cudaGraphNode_t added;
+  cudaGraphConditionalHandle again;
+  CHECK(cudaGraphCreate(&graph, 0));
+  CHECK(cudaGraphConditionalHandleCreate(&again, graph, 1, cudaGraphCondAssignDefault));
+  cudaGraphNodeParams loop = {cudaGraphNodeTypeConditional};
+  loop.conditional.handle = again, loop.conditional.type = cudaGraphCondTypeWhile, loop.conditional.size = 1;
+  CHECK(cudaGraphAddNode(&added, graph, nullptr, nullptr, 0, &loop));
+  void *arguments[] = {&total, &again};
+  cudaKernelNodeParams body = {reinterpret_cast<void *>(loop_body), 1, 1, 0, arguments, nullptr};
+  CHECK(cudaGraphAddKernelNode(&added, loop.conditional.phGraph_out[0], nullptr, 0, &body));
+  return graph;
+}
+
+void work(double seconds, bool with_conditionals) {
+  cudaStream_t stream;
+  Count *total, expected = 0, found;
+  CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  CHECK(cudaMalloc(&total, 3 * sizeof *total));
+  CHECK(cudaMemsetAsync(total, 0, sizeof *total, stream));
+  auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  for (int round = 0; std::chrono::steady_clock::now() < end; round++) {
+    bool is_loop = with_conditionals && round % 4 == 3;
+    int kernels = 3 + round % 7, amount = 1;
+    cudaGraph_t graph = is_loop ? conditional(total) : capture(stream, total, kernels, amount);
+    cudaGraphExec_t executable;
+    CHECK(cudaGraphInstantiate(&executable, graph, 0));
+    for (int replay = 0; replay < REPLAYS; replay++) {
+      if (!is_loop && replay == REPLAYS / 2) {
+        cudaGraphExecUpdateResultInfo outcome;
+        cudaGraph_t changed = capture(stream, total, kernels, amount = 2);
+        CHECK(cudaGraphExecUpdate(executable, changed, &outcome));
+        CHECK(cudaGraphDestroy(changed));
+      }
+      CHECK(cudaGraphLaunch(executable, stream));
+      Count added = is_loop ? 4 - expected % 4 : kernels * amount;
+      is_loop ? loops += added : nodes += kernels;
+      plain<<<1, 1, 0, stream>>>(total);
+      expected += added + 1, plains++;
+      if (replay % 2) CHECK(cudaStreamSynchronize(stream));
+    }
+    // One more, so that the graph is destroyed while it runs.
+    CHECK(cudaGraphLaunch(executable, stream));
+    Count added = is_loop ? 4 - expected % 4 : kernels * amount;
+    is_loop ? loops += added : nodes += kernels;
+    expected += added;
+    CHECK(cudaGraphExecDestroy(executable));
+    CHECK(cudaGraphDestroy(graph));
+  }
+  CHECK(cudaMemcpyAsync(&found, total, sizeof found, cudaMemcpyDeviceToHost, stream));
+  CHECK(cudaStreamSynchronize(stream));
+  if (found != expected) fprintf(stderr, "the total is %llu and not %llu\n", found, expected), _Exit(1);
+}
+
+int main(int count, char **arguments) {
+  CHECK(cudaFree(nullptr));
+  std::vector<std::thread> threads;
+  for (int index = 0; index < 4; index++) threads.emplace_back(work, atof(arguments[1]), count > 2);
+  for (auto &thread : threads) thread.join();
+  printf("node=%ld plain=%ld loop_body=%ld\n", nodes.load(), plains.load(), loops.load());
+}
