@@ -56,6 +56,9 @@ metric_interval:
 # `cumulative` or `delta` metrics.
 temporality: cumulative
 
+# How much `auto` may slow the program, above the price of being attached.
+overhead_budget: 2%
+
 # Spans a second under `auto`. Metrics count every record regardless.
 span_budget: 2000
 

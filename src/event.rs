@@ -88,6 +88,12 @@ pub enum Event {
     },
     /// The program asked for everything so far to be sent.
     Flush,
+    /// Comes before the first replay with its number.
+    Graph(Graph),
+    GraphDestroyed {
+        number: u32,
+    },
+    Overhead(Overhead),
     Sampling(Box<Sampling>),
 }
 
@@ -117,6 +123,9 @@ impl Event {
             | Self::BackwardStart { .. }
             | Self::BackwardEnd { .. }
             | Self::RequestEnd { .. }
+            | Self::Graph(_)
+            | Self::GraphDestroyed { .. }
+            | Self::Overhead(_)
             | Self::Sampling(_)
             | Self::Flush => {}
         }
@@ -228,6 +237,28 @@ pub struct Watermark {
     pub now: Time,
     /// Calls that ended before this have had all their device work delivered.
     pub settled: Time,
+}
+
+/// One version of an executable graph. A change that may alter its work makes another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Graph {
+    pub number: u32,
+    /// The version before it, or zero.
+    pub replaces: u32,
+    /// Of all kinds.
+    pub nodes: u32,
+    /// The device decides some of its work, with conditional nodes or by launching graphs.
+    pub is_dynamic: bool,
+}
+
+/// The governor's estimate, in nanoseconds since the one before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overhead {
+    /// In which the program was at work with the GPU.
+    pub active: u64,
+    /// What any tool would have added to that by being attached, and what we added beyond it.
+    pub attachment: u64,
+    pub tracing: u64,
 }
 
 /// A span of the application's. It is copied for every call, which is slow at an odd address.

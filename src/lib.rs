@@ -14,6 +14,7 @@ mod cli;
 mod cupti_source;
 mod event;
 mod exporter;
+mod governor;
 mod guest;
 mod injection;
 mod ledger;
@@ -44,6 +45,7 @@ pub mod internal {
         cupti_source,
         event,
         exporter,
+        governor,
         guest,
         ledger,
         pipeline,

@@ -47,11 +47,14 @@ attributes! { SPAN_ATTRIBUTES:
     GRAPH_ID = "gpu.graph.id", "CUPTI's id of the graph, on a replay and its nodes";
     GRAPH_NODES = "gpu.graph.nodes", "Kernels, copies and memsets that the replay ran";
     GRAPH_CAPTURED = "gpu.graph.captured", "True if the call added a node to a graph under capture, and ran nothing";
+    WORK_BASIS = "gpu.work.basis", "`measured`, or `estimated` if any of its device times is an estimate";
+    WORK_COVERAGE = "gpu.work.coverage", "If estimated: the share of its kernels that were measured";
+    COUNTS_ESTIMATED = "gpu.work.counts_estimated", "True if its counts are estimates too, because of a graph whose work varies or is not known yet";
     BUSY = "gpu.work.busy", "Seconds in which any of this span's work ran on a device";
     BUSY_COMPUTE = "gpu.work.busy.compute", "The busy seconds in which a kernel ran that is not NCCL's";
     BUSY_COMMUNICATION = "gpu.work.busy.communication", "Those in which NCCL's kernels ran, and no others";
     BUSY_COPIES = "gpu.work.busy.copies", "Those in which only copies or memsets ran";
-    IDLE = "gpu.work.idle", "The rest of the span's seconds. Absent if some of its work was not timed";
+    IDLE = "gpu.work.idle", "The rest of the span's seconds. Absent if any of its work was not measured";
     SYNC_WAIT = "gpu.work.sync_wait", "Seconds that threads spent in synchronising calls";
     CALLS = "gpu.work.calls", "API calls";
     FAILED_CALLS = "gpu.work.failed_calls", "API calls that returned an error";
@@ -98,6 +101,8 @@ attributes! { METRIC_ATTRIBUTES:
     OUTCOME = "cupti_otel.outcome", "`exported`, `aggregated` or `dropped`";
     DROP_REASON = "cupti_otel.reason", "Why records were dropped";
     STATE = "cupti_otel.state", "`tracing`, `paused`, `no_driver`, `no_cupti`, `other_tool` or `failed`";
+    BASIS = "cupti_otel.basis", "`measured`; `counted`, with an estimated time; or `estimated` in number too";
+    COST = "cupti_otel.cost", "`attachment`, which any CUPTI tool pays, or `tracing`, which `overhead_budget` limits";
     ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `stall`, `unclosed_range` or `extra_pop`";
 }
 
@@ -128,6 +133,7 @@ pub enum Instrument {
     Counter,
     UpDownCounter,
     Histogram,
+    Gauge,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -164,7 +170,10 @@ metrics! {
     PC_STATUS_METRIC = "cupti_otel.pc.status", UpDownCounter, "{process}", [PC_STATE], "1 for the present state of PC sampling, and 0 for the others";
     RECORDS_METRIC = "cupti_otel.records", Counter, "{record}", [OUTCOME, DROP_REASON], "How each call, range and device operation ended";
     ANOMALIES_METRIC = "cupti_otel.anomalies", Counter, "{record}", [ANOMALY], "Records that were incomplete or did not pair up";
-    OBSERVED_TIME_METRIC = "cupti_otel.observed.time", Counter, "s", [], "Time in which device work was being observed";
+    OBSERVED_TIME_METRIC = "cupti_otel.observed.time", Counter, "s", [], "Time in which collection was on";
+    LAUNCHES_METRIC = "cupti_otel.launches", Counter, "{launch}", [BASIS], "Kernels run, by how they are known";
+    COVERAGE_METRIC = "cupti_otel.coverage", Gauge, "1", [], "The share of the latest kernels that were measured";
+    OVERHEAD_METRIC = "cupti_otel.overhead", Gauge, "1", [COST], "Under auto, the estimated cost as a share of the program's latest active time";
     STATUS_METRIC = "cupti_otel.status", UpDownCounter, "{process}", [STATE], "1 for the present state, and 0 for the others";
 }
 
@@ -185,6 +194,10 @@ pub fn direction(direction: Direction) -> &'static str {
         Direction::HostToHost => "host_to_host",
         Direction::PeerToPeer => "peer_to_peer",
     }
+}
+
+pub fn basis(is_estimated: bool) -> &'static str {
+    if is_estimated { "estimated" } else { "measured" }
 }
 
 pub fn timing(timing: Timing) -> &'static str {

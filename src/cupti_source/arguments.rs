@@ -3,7 +3,8 @@
 //! CUPTI passes the arguments as a struct in which each one that we read fills an 8-byte word. The runtime's less
 //! common functions need no entry: the driver call inside them tells the size.
 
-use crate::event::Direction::{self, DeviceToDevice, DeviceToHost, HostToDevice, HostToHost, Unknown};
+use super::cuda::{Cuda, ask};
+use crate::event::Direction::{self, DeviceToDevice, DeviceToHost, HostToDevice, HostToHost, PeerToPeer, Unknown};
 
 /// A field's name in NVIDIA's headers, and its place in words.
 type Field = (&'static str, usize);
@@ -21,6 +22,8 @@ enum Way {
     Fixed(Direction),
     /// A `cudaMemcpyKind` argument.
     Kind(Field),
+    /// Only the driver knows, by the first two arguments: where to, and where from.
+    Addresses,
 }
 
 pub struct Arguments {
@@ -48,7 +51,7 @@ const TABLE: &[Arguments] = &[
     },
     entry(&["cudaMemset_v3020", "cudaMemsetAsync_v3020"], Size::Product(&[("count", 2)], 1), Unknown),
     entry(&["cudaMalloc_v3020", "cudaMallocAsync_v11020", "cuMemCreate"], Size::Product(&[("size", 1)], 1), Unknown),
-    entry(&["cuMemcpy", "cuMemcpyAsync"], BYTE_COUNT, Unknown),
+    Arguments { functions: &["cuMemcpy", "cuMemcpyAsync"], size: BYTE_COUNT, way: Way::Addresses },
     entry(&["cuMemcpyHtoD_v2", "cuMemcpyHtoDAsync_v2"], BYTE_COUNT, HostToDevice),
     entry(&["cuMemcpyDtoH_v2", "cuMemcpyDtoHAsync_v2"], BYTE_COUNT, DeviceToHost),
     entry(&["cuMemcpyDtoD_v2", "cuMemcpyDtoDAsync_v2"], BYTE_COUNT, DeviceToDevice),
@@ -113,6 +116,7 @@ impl Arguments {
             };
             let direction = match self.way {
                 Way::Fixed(direction) => direction,
+                Way::Addresses => Unknown,
                 Way::Kind(kind) => {
                     let by_kind = [HostToHost, HostToDevice, DeviceToHost, DeviceToDevice];
                     by_kind.get(*words.add(kind.1).cast::<u32>() as usize).copied().unwrap_or(Unknown)
@@ -120,6 +124,61 @@ impl Arguments {
             };
             (bytes, direction)
         }
+    }
+
+    /// The direction of a copy that names none, for when no record will tell.
+    ///
+    /// # Safety
+    /// As for `read`.
+    pub unsafe fn ask_direction(&self, cuda: &Cuda, words: *const u64) -> Option<Direction> {
+        const TYPE_AND_DEVICE: [u32; 2] = [2, 9];
+        const DEVICE_MEMORY: u32 = 2;
+        let device_of = |index| {
+            let (mut memory, mut device) = (0_u32, 0_u32);
+            let mut answers = [(&raw mut memory).cast(), (&raw mut device).cast()];
+            // SAFETY: the argument exists, and each attribute is one integer. Pageable memory is no error.
+            let call = || unsafe {
+                (cuda.cuPointerGetAttributes)(2, TYPE_AND_DEVICE.as_ptr(), answers.as_mut_ptr(), *words.add(index))
+            };
+            ask(call).ok().map(|()| (memory == DEVICE_MEMORY).then_some(device))
+        };
+        matches!(self.way, Way::Addresses).then_some(())?;
+        Some(match (device_of(1)?, device_of(0)?) {
+            (None, None) => HostToHost,
+            (None, Some(_)) => HostToDevice,
+            (Some(_), None) => DeviceToHost,
+            (from, to) if from == to => DeviceToDevice,
+            _ => PeerToPeer,
+        })
+    }
+}
+
+/// Where a kernel's launch has its three numbers of blocks.
+#[derive(Clone, Copy)]
+pub enum Grid {
+    AfterFunction,
+    /// At the start of the struct that the first argument points to.
+    InConfiguration,
+}
+
+impl Grid {
+    pub fn of(function: &str) -> Self {
+        if function.contains("LaunchKernelEx") { Self::InConfiguration } else { Self::AfterFunction }
+    }
+
+    /// # Safety
+    /// `words` must be null, or the arguments of this launch function, which must have succeeded.
+    #[inline]
+    pub unsafe fn blocks(self, words: *const u64) -> u32 {
+        // SAFETY: the offsets are those of the headers, as the layout test checks.
+        let grid = unsafe {
+            match self {
+                _ if words.is_null() => None,
+                Self::AfterFunction => words.add(1).cast::<[u32; 3]>().as_ref(),
+                Self::InConfiguration => (*words as *const [u32; 3]).as_ref(),
+            }
+        };
+        grid.map_or(0, |grid| grid.iter().fold(1, |blocks: u32, side| blocks.saturating_mul(*side)))
     }
 }
 

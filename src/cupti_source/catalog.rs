@@ -1,9 +1,9 @@
 //! Which API functions we trace, and what each is. Built from CUPTI's own names, so no callback id is compiled in.
 
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
-use super::arguments::Arguments;
+use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
-use super::library::Cupti;
+use super::library::{Cupti, VERSION_13};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
 use crate::settings::ApiCalls;
@@ -15,10 +15,31 @@ pub struct Function {
     pub name: NameId,
     pub kind: CallKind,
     pub arguments: Option<&'static Arguments>,
+    pub grid: Grid,
     /// All but a few return an error code.
     pub returns_status: bool,
-    /// Set for `cudaProfilerStart` and its like, which get no span.
-    pub switches_profiler: Option<bool>,
+    /// False if we follow it only for its role or for the gate.
+    pub is_traced: bool,
+    pub is_gated: bool,
+    pub role: Role,
+}
+
+/// What a function does that we must keep track of. All but the first two are found at the driver's level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    None,
+    /// `cudaProfilerStart` and its like, which get no span.
+    Profiler(bool),
+    Replay {
+        is_per_thread: bool,
+    },
+    Instantiate,
+    /// May change which work a replay does.
+    ChangeGraph,
+    DestroyGraph,
+    BeginCapture,
+    EndCapture,
+    DestroyContext,
 }
 
 pub struct Catalog {
@@ -30,21 +51,25 @@ impl Catalog {
     pub fn new(cupti: &Cupti, names: &Names, wanted: ApiCalls) -> Result<Self, SourceError> {
         // A failure is how each list ends, so the first name is asked for by itself.
         cupti.callback_name(CB_DOMAIN_DRIVER_API, 1)?;
-        let describe = |full: &str| {
+        let describe = |is_driver: bool, full: &str| {
             let name = plain_name(full);
-            let switches_profiler = name.split_once("Profiler").and_then(|(_, verb)| match verb {
-                "Start" => Some(true),
-                "Stop" => Some(false),
-                _ => None,
-            });
-            let is_wanted = wanted == ApiCalls::All || switches_profiler.is_some();
-            let kind = classify(name).or(is_wanted.then_some(CallKind::Other))?;
-            let returns_status = !matches!(name, "cudaGetErrorString" | "cudaGetErrorName" | "cudaCreateChannelDesc");
-            let (name, arguments) = (names.intern(name.as_bytes()), Arguments::of(full));
-            Some(Function { name, kind, arguments, returns_status, switches_profiler })
+            let (kind, role) = (classify(name), role(is_driver, full));
+            let is_traced = kind.is_some() || wanted == ApiCalls::All || matches!(role, Role::Profiler(_));
+            let is_gated = is_driver && cupti.version < VERSION_13 && may_hold_locks(name);
+            (is_traced || is_gated || role != Role::None).then(|| Function {
+                name: if is_traced { names.intern(name.as_bytes()) } else { NameId::UNKNOWN },
+                kind: kind.unwrap_or(CallKind::Other),
+                arguments: Arguments::of(full),
+                grid: Grid::of(name),
+                returns_status: !matches!(name, "cudaGetErrorString" | "cudaGetErrorName" | "cudaCreateChannelDesc"),
+                is_traced,
+                is_gated,
+                role,
+            })
         };
         let domain = |domain| {
-            let named = (1..MOST_IDS).map_while(|id| cupti.callback_name(domain, id).ok()).map(describe);
+            let named = (1..MOST_IDS).map_while(|id| cupti.callback_name(domain, id).ok());
+            let named = named.map(|full| describe(domain == CB_DOMAIN_DRIVER_API, full));
             std::iter::once(None).chain(named).collect()
         };
         Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
@@ -55,7 +80,7 @@ impl Catalog {
         functions.get(id as usize)?.as_ref()
     }
 
-    /// The domain and id of every traced function.
+    /// The domain and id of every function that we follow.
     pub fn callbacks(&self) -> impl Iterator<Item = (u32, u32)> {
         let ids = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API].map(|domain| (1..MOST_IDS).map(move |id| (domain, id)));
         ids.into_iter().flatten().filter(|&(domain, id)| self.get(domain, id).is_some())
@@ -86,6 +111,40 @@ fn classify(name: &str) -> Option<CallKind> {
         _ if starts(&["GraphInstantiate", "StreamBeginCapture", "MemPrefetch", "Launch"]) => CallKind::Other,
         _ => return None,
     })
+}
+
+fn role(is_driver: bool, full: &str) -> Role {
+    let name = plain_name(full);
+    match name.split_once("Profiler").map(|(_, verb)| verb) {
+        Some("Start") => return Role::Profiler(true),
+        Some("Stop") => return Role::Profiler(false),
+        _ => {}
+    }
+    match name.strip_prefix("cu").filter(|_| is_driver).unwrap_or_default() {
+        "GraphLaunch" => Role::Replay { is_per_thread: full.contains("_pt") },
+        "GraphInstantiate" | "GraphInstantiateWithFlags" | "GraphInstantiateWithParams" => Role::Instantiate,
+        "GraphExecUpdate"
+        | "GraphExecNodeSetParams"
+        | "GraphExecKernelNodeSetParams"
+        | "GraphExecMemcpyNodeSetParams"
+        | "GraphExecMemsetNodeSetParams"
+        | "GraphExecChildGraphNodeSetParams"
+        | "GraphNodeSetEnabled" => Role::ChangeGraph,
+        "GraphExecDestroy" => Role::DestroyGraph,
+        verb if verb.starts_with("StreamBegin") && verb.contains("apture") => Role::BeginCapture,
+        verb if verb.starts_with("StreamEndCapture") => Role::EndCapture,
+        "CtxDestroy" | "CtxDetach" | "GreenCtxDestroy" | "DevicePrimaryCtxRelease" | "DevicePrimaryCtxReset" => {
+            Role::DestroyContext
+        }
+        _ => Role::None,
+    }
+}
+
+/// False for driver calls that only ask or wait. Those that ask come too often to follow, and waits last too long.
+fn may_hold_locks(name: &str) -> bool {
+    let loads = ["cuModule", "cuLibrary", "cuKernelGetFunction"].iter().any(|prefix| name.starts_with(prefix));
+    let words = ["Get", "IsCapturing", "Query", "Synchronize", "Current", "Occupancy", "ElapsedTime", "Profiler"];
+    loads || !words.iter().any(|word| name.contains(word))
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! Whether to collect: what the program has asked for, and what the control thread has made so.
 //!
-//! Any thread may ask. Only the control thread touches CUPTI's switches, so threads that race to start start it once.
+//! Any thread may ask. Only the control thread acts on it, so threads that race to start start it once.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -48,8 +48,6 @@ static START: OnceLock<Start> = OnceLock::new();
 static RANGES_ENDED: AtomicU32 = AtomicU32::new(0);
 static FORCE_FLUSH: AtomicBool = AtomicBool::new(false);
 static IS_ON: AtomicBool = AtomicBool::new(false);
-/// When records were last switched off, or `i64::MAX` while they may be on.
-static RECORDS_OFF: AtomicI64 = AtomicI64::new(0);
 
 fn requests() -> MutexGuard<'static, Requests> {
     REQUESTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -72,10 +70,6 @@ pub fn configure(start: &Start) {
 #[inline]
 pub fn is_on() -> bool {
     IS_ON.load(Ordering::Relaxed)
-}
-
-pub fn records_may_be_on(since: Time) -> bool {
-    RECORDS_OFF.load(Ordering::Acquire) >= since.0
 }
 
 /// Returns once it holds, so that the caller's next launch is on the right side.
@@ -176,13 +170,11 @@ impl Owner {
     /// Records are on for the whole time that calls count, and a little longer at both ends.
     pub fn switch<E>(&self, on: bool, switch_records: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
         if on {
-            RECORDS_OFF.store(i64::MAX, Ordering::Release);
             switch_records()?;
             request(|_| IS_ON.store(true, Ordering::Relaxed));
         } else {
             request(|_| IS_ON.store(false, Ordering::Relaxed));
             switch_records()?;
-            RECORDS_OFF.store(Time::now().0, Ordering::Release);
         }
         Ok(())
     }

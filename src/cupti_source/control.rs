@@ -1,4 +1,4 @@
-//! The one owner of CUPTI's process-wide switches, and the source of the pipeline's time.
+//! Attaches to CUPTI, starts and stops collection, and is the source of the pipeline's time.
 //!
 //! It has a thread of its own, so that a flush that is stuck inside CUPTI does not stop the worker.
 
@@ -14,6 +14,7 @@ use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::library::Subscription;
 use super::profiler::{self, activity};
+use super::switch;
 use crate::event::{Event, SourceState, Time, Watermark};
 use crate::guest::log;
 
@@ -23,18 +24,12 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
 /// In a row. Fewer may be passing trouble, and lose nothing.
 const MOST_FAILED_FLUSHES: u32 = 5;
 
-/// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
-const WORK_RECORDS: [u32; 4] = [
-    abi::ACTIVITY_KIND_CONCURRENT_KERNEL,
-    abi::ACTIVITY_KIND_MEMCPY,
-    abi::ACTIVITY_KIND_MEMCPY2,
-    abi::ACTIVITY_KIND_MEMSET,
-];
-
 /// What one flush has established.
 pub struct Tick {
     pub mark: Watermark,
     pub dropped: u64,
+    /// Those that were timed whole.
+    pub replays: Vec<Event>,
     /// The number of the latest flush that the program had asked for.
     pub flush: u64,
     pub is_last: bool,
@@ -54,9 +49,14 @@ pub struct Control {
 impl Control {
     /// Keeps time for a pipeline that has only its state to report.
     pub fn idle(state: SourceState) -> Self {
-        let owner = Owner::take(Time::now());
-        owner.resign();
-        Self { hooks: None, owner, finder: Finder::default(), failed_flushes: 0, has_handed_over: false, state }
+        let control = Self::new(None, state);
+        control.owner.resign();
+        control
+    }
+
+    fn new(hooks: Option<(&'static Hooks, Subscription)>, state: SourceState) -> Self {
+        let (owner, finder) = (Owner::take(Time::now()), Finder::default());
+        Self { hooks, owner, finder, failed_flushes: 0, has_handed_over: false, state }
     }
 
     /// Subscribes before anything else, so that another tool's settings are left as they are.
@@ -67,15 +67,7 @@ impl Control {
             _ = cupti.unsubscribe(subscription);
             return Err(SourceError::OtherTool("a profiler in the program".to_owned()));
         }
-        let (owner, finder) = (Owner::take(Time::now()), Finder::default());
-        let mut control = Self {
-            hooks: Some((hooks, subscription)),
-            owner,
-            finder,
-            failed_flushes: 0,
-            has_handed_over: false,
-            state: SourceState::Paused,
-        };
+        let mut control = Self::new(Some((hooks, subscription)), SourceState::Paused);
         control.set_up(hooks, subscription).inspect_err(|_| control.detach())?;
         Ok(control)
     }
@@ -105,17 +97,15 @@ impl Control {
 
     fn switch(&self, on: bool) -> Result<(), SourceError> {
         let Some((hooks, _)) = self.hooks else { return Ok(()) };
-        let kinds = if self.has_handed_over { &[][..] } else { &WORK_RECORDS };
-        self.owner.switch(on, || kinds.iter().try_for_each(|&kind| hooks.cupti.set_records(kind, on)))
+        self.owner.switch(on, || if self.has_handed_over { Ok(()) } else { switch::allow(hooks, on) })
     }
 
     /// Switches all our records off and gets our buffers back. Kernels that are still running come back untimed.
     fn give_up_records(&self, hooks: &Hooks) {
-        for kind in WORK_RECORDS.into_iter().chain([abi::ACTIVITY_KIND_MEMORY2]) {
-            // A profiler that has waited too long for us has gone ahead.
-            if !(activity::is_handed_over() && activity::has_enabled(kind)) {
-                _ = hooks.cupti.set_records(kind, false);
-            }
+        switch::give_up(hooks);
+        // A profiler that has waited too long for us has gone ahead.
+        if !(activity::is_handed_over() && activity::has_enabled(abi::ACTIVITY_KIND_MEMORY2)) {
+            _ = hooks.cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, false);
         }
         _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);
         _ = hooks.cupti.promise_zeroed_buffers(false);
@@ -208,7 +198,8 @@ impl Control {
             self.switch(wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
         }
         if let Some((hooks, _)) = self.hooks {
-            self.follow_profiler(hooks).unwrap_or_else(|error| health::fail(Health::Failed, error));
+            let followed = self.follow_profiler(hooks).and_then(|()| switch::settle(hooks));
+            followed.unwrap_or_else(|error| health::fail(Health::Failed, error));
         }
         self.detach_if_failed();
     }
@@ -222,7 +213,7 @@ impl Control {
 
     fn flush(&mut self, flush: u64, is_last: bool) -> Tick {
         let now = Time::now();
-        let mut tick = Tick { mark: Watermark { now, settled: now }, dropped: 0, flush, is_last };
+        let mut tick = Tick { mark: Watermark { now, settled: now }, dropped: 0, replays: Vec::new(), flush, is_last };
         // A profiler's buffers are its own to flush, unless it has stopped and left some behind.
         let is_ours = !self.has_handed_over || !(is_last || activity::is_recording());
         if let Some((hooks, _)) = self.hooks.filter(|_| is_ours && health::get() != Health::CuptiFailed) {
@@ -237,6 +228,9 @@ impl Control {
             }
             tick.mark.settled = now.min(hooks.buffers.oldest_loan());
             tick.dropped = hooks.cupti.dropped_records();
+        }
+        if let Some((timer, cuda)) = self.hooks.and_then(|(hooks, _)| Some((&hooks.timer, hooks.cuda.as_ref()?))) {
+            tick.mark.settled = tick.mark.settled.min(timer.read(cuda, &mut tick.replays));
         }
         tick
     }

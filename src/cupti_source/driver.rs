@@ -19,6 +19,15 @@ pub fn is_our_thread() -> bool {
     ASKS.get()
 }
 
+/// For driver calls that we make on one of the program's threads.
+#[inline]
+pub fn as_ourselves<T>(call: impl FnOnce() -> T) -> T {
+    let before = ASKS.replace(true);
+    let result = call();
+    ASKS.set(before);
+    result
+}
+
 pub struct Driver {
     /// The newest major version of CUDA that it supports.
     pub cuda_major: u32,

@@ -51,6 +51,7 @@ functions! {
     cuptiGetCallbackName(u32, u32, *mut *const c_char);
     cuptiGetContextId(Context, *mut u32);
     cuptiGetDeviceId(Context, *mut u32);
+    cuptiGetStreamIdEx(Context, usize, u8, *mut u32);
     cuptiGetLastError();
     cuptiFinalize();
     cuptiSubscribe(*mut Subscriber, Option<Callback>, *mut c_void);
@@ -143,6 +144,14 @@ impl Cupti {
         let mut id = 0;
         // SAFETY: the context is alive, and the call writes one integer.
         unsafe { call!(self.cuptiGetDeviceId(context, &mut id)) }.ok().map(|()| id)
+    }
+
+    /// # Safety
+    /// As for `context_id`, and `stream` must be one of the context's.
+    pub unsafe fn stream_id(&self, context: Context, stream: usize) -> Option<u32> {
+        let mut id = 0;
+        // SAFETY: both are alive, and the call writes one integer.
+        unsafe { call!(self.cuptiGetStreamIdEx(context, stream, 0, &mut id)) }.ok().map(|()| id)
     }
 
     pub fn subscribe(&self, callback: Callback) -> Result<Subscription, SourceError> {

@@ -9,15 +9,19 @@ pub mod annotations;
 pub mod arguments;
 mod buffers;
 mod callbacks;
+mod calls;
 mod catalog;
 pub mod clock;
 pub mod collection;
 mod control;
+mod cuda;
 pub mod decode;
 pub mod driver;
 pub mod error;
+mod event_clock;
 pub mod faults;
 mod foreign_context;
+mod graphs;
 pub mod health;
 mod inbox;
 pub mod library;
@@ -25,7 +29,10 @@ pub mod locate;
 pub mod names;
 pub mod nvtx;
 pub mod other_tools;
+mod pacer;
 mod profiler;
+mod replay_timer;
+mod switch;
 pub mod thread_context;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -38,13 +45,16 @@ use self::callbacks::{HOOKS, Hooks};
 use self::catalog::Catalog;
 use self::clock::Clock;
 use self::control::{Control, Tick};
+use self::cuda::Cuda;
 use self::decode::BufferDecoder;
 use self::driver::Driver;
 use self::error::SourceError;
 use self::health::Health;
 use self::inbox::{Inbox, NAMES};
+use self::pacer::Pacer;
 use crate::event::{DeviceId, Event, SourceState, Time};
-use crate::guest::{Environment, os};
+use crate::governor::Governor;
+use crate::guest::{Environment, log, os};
 use crate::ledger::DropReason;
 use crate::settings::SourceSettings;
 
@@ -66,6 +76,7 @@ pub struct Progress {
 pub struct Attachment {
     control: Control,
     driver: Option<Driver>,
+    governor: Option<Governor>,
 }
 
 impl Attachment {
@@ -81,31 +92,46 @@ impl Attachment {
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
         let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
-        let hooks = Hooks { cupti, catalog, buffers, devices: [const { AtomicU64::new(0) }; 64] };
+        let cuda = Cuda::load().map_err(|error| log::debug(format_args!("replays will not be timed whole: {error}")));
+        let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(os::random())));
+        let ((graphs, timer), devices) = (Default::default(), [const { AtomicU64::new(0) }; 64]);
+        let hooks = Hooks { cupti, cuda, pacer, graphs, timer, catalog, buffers, devices };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
         Inbox::get().expect_worker();
-        Ok(Self { control: Control::attach(HOOKS.wait())?, driver: Some(driver) })
+        let governor = settings.overhead_budget.map(Governor::new);
+        Ok(Self { control: Control::attach(HOOKS.wait())?, driver: Some(driver), governor })
     }
 
     /// Yields nothing but this state and the passing of time.
     pub fn idle(state: SourceState) -> Self {
-        Self { control: Control::idle(state), driver: None }
+        Self { control: Control::idle(state), driver: None, governor: None }
     }
 
     pub fn start(self, start: Time) -> Result<Source, SourceError> {
-        let Self { control, driver } = self;
+        let Self { control, driver, governor } = self;
         let hooks = HOOKS.get().filter(|_| driver.is_some());
         let mut clock = Clock::new(start);
         clock.follow(|| hooks?.cupti.timestamp());
         let (posted, (sender, ticks)) = (vec![Event::State { time: start, state: control.state }], mpsc::channel());
         os::spawn("cupti-otel-ctl", move || health::contain(|| control.run(&sender)))?;
         let (decoder, devices) = (BufferDecoder::new(clock), Devices { driver, described: [false; 256] });
-        Ok(Source { hooks, devices, decoder, ticks, posted, decoded: Vec::new(), sleep: BUSY_SLEEP, flush: 0 })
+        Ok(Source {
+            hooks,
+            governor,
+            devices,
+            decoder,
+            ticks,
+            posted,
+            decoded: Vec::new(),
+            sleep: BUSY_SLEEP,
+            flush: 0,
+        })
     }
 }
 
 pub struct Source {
     hooks: Option<&'static Hooks>,
+    governor: Option<Governor>,
     devices: Devices,
     decoder: BufferDecoder,
     ticks: Receiver<Tick>,
@@ -118,7 +144,8 @@ pub struct Source {
 impl Source {
     /// Sleeps a little, then gives `take` what has happened. With `must_end`, it ends even without the last flush.
     pub fn poll(&mut self, must_end: bool, mut take: impl FnMut(Event)) -> Progress {
-        let tick = self.ticks.recv_timeout(self.sleep);
+        let mut tick = self.ticks.recv_timeout(self.sleep);
+        tick.iter_mut().for_each(|tick| self.decoded.append(&mut tick.replays));
         self.sleep = IDLE_SLEEP;
         self.decoder.clock.advance(Time::now());
         self.give(&mut take);
@@ -138,6 +165,11 @@ impl Source {
             }
             hooks.buffers.restock();
             lost(DropReason::Backlog, hooks.buffers.lost.swap(0, Ordering::Relaxed), &mut take);
+        }
+        if let Some((pacer, governor)) = self.hooks.and_then(|hooks| hooks.pacer.as_ref()).zip(self.governor.as_mut()) {
+            pacer.consult(governor);
+            let costs = tick.is_ok().then(|| governor.report()).filter(|costs| costs.active > 0);
+            costs.map(Event::Overhead).into_iter().for_each(&mut take);
         }
         let ended = must_end
             || tick.as_ref().map_or_else(|error| *error == RecvTimeoutError::Disconnected, |tick| tick.is_last);
@@ -166,6 +198,7 @@ impl Source {
                 Event::Memory { device, .. } => self.devices.describe(*device, take),
                 _ => {}
             }
+            self.governor.iter_mut().for_each(|governor| governor.observe(&event));
             take(event);
         }
     }

@@ -230,9 +230,10 @@ impl Waiting {
     fn is_complete(&self, mark: Watermark) -> bool {
         let Item::Launch(Launch { call: Some(call), ops, .. }) = &self.item else { return true };
         match call.kind {
-            _ if !call.ran_work() || call.weight == 0.0 => true,
+            _ if !call.ran_work() => true,
             CallKind::Kernel if !ops.is_empty() => true,
-            CallKind::Graph if ops.is_empty() => call.end + WAIT_FOR_NODES < mark.settled,
+            // One with no weight waits too: it may have overlapped a switch, or be timed by events.
+            CallKind::Graph if ops.is_empty() && call.weight > 0.0 => call.end + WAIT_FOR_NODES < mark.settled,
             _ => call.end < mark.settled,
         }
     }

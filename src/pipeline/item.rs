@@ -6,7 +6,7 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 
 use super::timeline::Timeline;
-use crate::event::{Call, CallKind, Member, NameId, Op, Parent, RangeKey, ThreadId, Time};
+use crate::event::{Call, CallKind, Member, NameId, Op, Parent, RangeKey, ThreadId, Time, Work};
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are launches, and a box would allocate for each")]
 pub enum Item {
@@ -15,6 +15,7 @@ pub enum Item {
     StepStart(Rc<Step>),
     StepEnd { step: Rc<Step>, time: Time },
     RequestEnd(Parent),
+    GraphEnd(u32),
 }
 
 /// A call and the device work that it caused. Either may be missing.
@@ -44,11 +45,23 @@ impl Launch {
         u32::from(self.call.is_some()) + self.ops.len() as u32
     }
 
-    /// A replay has a `graph` span between its call and its nodes.
+    /// A replay whose nodes were recorded has a `graph` span between its call and them.
+    #[inline]
     pub fn is_replay(&self) -> bool {
-        self.ops
-            .first()
-            .is_some_and(|op| op.site.graph != 0 || self.call.as_ref().is_some_and(|call| call.kind == CallKind::Graph))
+        let is_graph_launch = || self.call.as_ref().is_some_and(|call| call.kind == CallKind::Graph);
+        self.ops.first().is_some_and(|op| op.work != Work::Graph && (op.site.graph != 0 || is_graph_launch()))
+    }
+
+    /// The one op of a replay that was timed by events.
+    #[inline]
+    pub fn timed_whole(&self) -> Option<&Op> {
+        self.ops.first().filter(|op| op.work == Work::Graph)
+    }
+
+    /// Whether it is a call that succeeded while the records were off.
+    #[inline]
+    pub fn is_outside_windows(&self) -> bool {
+        self.call.as_ref().is_some_and(|call| call.weight == 0.0 && call.error.is_none())
     }
 
     pub fn spans(&self) -> u32 {
@@ -79,9 +92,11 @@ impl Launch {
     }
 
     /// The call, if it ran work of which no record came.
+    #[inline]
     pub fn unrecorded(&self) -> Option<&Call> {
+        let has_none = self.ops.is_empty() || self.timed_whole().is_some();
         let is_empty = |call: &Call| matches!(call.kind, CallKind::Memcpy | CallKind::Memset) && call.bytes == 0;
-        self.call.as_ref().filter(|call| self.ops.is_empty() && call.ran_work() && !is_empty(call))
+        self.call.as_ref().filter(|call| has_none && call.ran_work() && !is_empty(call))
     }
 }
 
@@ -139,6 +154,9 @@ pub struct Step {
 #[derive(Default)]
 pub struct StepWork {
     pub busy: Timeline,
+    /// The estimated time of the work that has no records.
+    pub unseen_nanos: u64,
+    pub is_estimated: bool,
     pub kernels: u64,
     pub end: Time,
 }

@@ -1,13 +1,14 @@
 //! Turns one process's events into spans, metrics and a summary.
 //!
-//! Events pass through `scopes` (whose work is it?) and `correlator` (which call caused it?) to `metrics`, which
-//! counts all, and `traces`, which keeps what fits. Only the events' own times move it on, so a replay gives what the
-//! live run gave.
+//! Events pass through `scopes` (whose work is it?), `correlator` (which call caused it?) and `estimates` (what had no
+//! records?) to `metrics`, which counts all, and `traces`, which keeps what fits. Only the events' own times move it on,
+//! so a replay gives what the live run gave.
 
 mod breakdown;
 mod correlator;
 mod directory;
 mod error_names;
+mod estimates;
 mod findings;
 mod ids;
 mod item;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use self::correlator::{Correlator, Release};
 pub use self::directory::{Directory, ShortId};
+use self::estimates::{Estimate, Estimator};
 use self::findings::Findings;
 use self::ids::Ids;
 use self::item::Item;
@@ -41,7 +43,7 @@ use crate::exporter::SpanBatch;
 use crate::guest::log;
 use crate::ledger::Ledger;
 use crate::resource;
-use crate::settings::Settings;
+use crate::settings::{Mode, Settings};
 use crate::summary::{Anomaly, Identity, Summary};
 
 /// gRPC servers take 4 MiB after decompression, and some proxies much less.
@@ -87,6 +89,9 @@ pub struct Pipeline {
 /// What the stages after the correlator share.
 struct Outputs {
     directory: Directory,
+    estimator: Estimator,
+    /// Of the launch that is being released.
+    estimate: Estimate,
     metrics: Metrics,
     findings: Findings,
     observer: Option<Rc<RefCell<dyn Observer>>>,
@@ -106,6 +111,8 @@ impl Pipeline {
             profiles: Profiles::new(settings, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),
+                estimator: Estimator::new(settings.pipeline.mode == Mode::Auto),
+                estimate: Estimate::default(),
                 metrics: Metrics::new(&settings.pipeline, resource, process.start),
                 findings: Findings::new(&settings.pipeline.findings, process.start),
                 observer: None,
@@ -179,6 +186,9 @@ impl Pipeline {
             Event::StepEnd { time, step } => self.scopes.end_step(step, time, &mut self.items),
             Event::RequestEnd { request } => self.items.push(Item::RequestEnd(request)),
             Event::Sampling(event) => self.profiles.process(*event, self.now, &mut self.outputs),
+            Event::Graph(graph) => self.outputs.estimator.graphs.define(graph),
+            Event::GraphDestroyed { number } => self.items.push(Item::GraphEnd(number)),
+            Event::Overhead(costs) => metrics.coverage.add_costs(costs),
             Event::Flush => {
                 let mark = Watermark { now: self.now, settled: self.settled };
                 self.correlator.flush(mark, releaser(&mut self.traces, &mut self.outputs));
@@ -298,7 +308,11 @@ fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Releas
     move |item: &mut Item, muted: bool| match item {
         Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.records().into()),
         Item::Launch(launch) => {
-            outputs.metrics.count(launch, &mut outputs.directory);
+            match outputs.estimator.assess(launch, &mut outputs.directory, &mut outputs.estimate) {
+                0 => {}
+                left_out => outputs.ledger.aggregated(left_out as u64),
+            }
+            outputs.metrics.count(launch, &outputs.estimate, &mut outputs.directory);
             outputs.findings.observe(launch, &mut outputs.directory);
             if let Some(observer) = &outputs.observer {
                 observer.borrow_mut().launch(launch, &mut outputs.directory);
@@ -314,6 +328,7 @@ fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Releas
         }
         Item::StepStart(step) => traces.start_step(step),
         Item::StepEnd { step, time } => traces.end_step(Rc::clone(step), *time),
+        Item::GraphEnd(number) => outputs.estimator.graphs.forget(*number),
         Item::RequestEnd(request) => traces.end_request(*request),
     }
 }

@@ -47,6 +47,10 @@ impl Attributes {
             .fold(self, |attributes, nanos| attributes.with(key, Value::DoubleValue(seconds(nanos))))
     }
 
+    pub fn share(self, key: &str, share: Option<f64>) -> Self {
+        share.into_iter().fold(self, |attributes, share| attributes.with(key, Value::DoubleValue(share)))
+    }
+
     /// Left out when false.
     pub fn flag(self, key: &str, set: bool) -> Self {
         if set { self.with(key, Value::BoolValue(true)) } else { self }

@@ -26,6 +26,8 @@ pub struct SourceSettings {
     pub api_calls: ApiCalls,
     pub cupti_path: Option<PathBuf>,
     pub start: Start,
+    /// A share of the program's time. `None` under `full`.
+    pub overhead_budget: Option<f64>,
     pub pc_sampling: PcSampling,
 }
 

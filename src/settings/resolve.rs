@@ -7,8 +7,8 @@ use super::pairs::Attribute;
 use super::resolver::{Chosen, Resolver};
 use super::setting::Signal;
 use super::{
-    ExportSettings, Flags, Origin, PipelineSettings, Settings, SettingsError, SourceSettings, Thresholds, destination,
-    table,
+    ExportSettings, Flags, Mode, Origin, PipelineSettings, Settings, SettingsError, SourceSettings, Thresholds,
+    destination, table,
 };
 use crate::guest::Environment;
 
@@ -49,6 +49,7 @@ impl Default for Settings {
 }
 
 fn assemble(resolver: &mut Resolver) -> Settings {
+    let mode = resolver.get(&table::MODE);
     Settings {
         enabled: resolver.get(&table::ENABLED),
         log_level: resolver.get(&table::LOG_LEVEL),
@@ -57,9 +58,10 @@ fn assemble(resolver: &mut Resolver) -> Settings {
             cupti_path: resolver.get(&table::CUPTI_PATH),
             start: resolver.get(&table::START),
             pc_sampling: resolver.get(&table::PC_SAMPLING),
+            overhead_budget: Some(resolver.get(&table::OVERHEAD_BUDGET)).filter(|_| mode == Mode::Auto),
         },
         pipeline: PipelineSettings {
-            mode: resolver.get(&table::MODE),
+            mode,
             span_budget: resolver.get(&table::SPAN_BUDGET),
             max_spans_per_trace: resolver.get(&table::MAX_SPANS_PER_TRACE),
             max_kernel_series: resolver.get(&table::MAX_KERNEL_SERIES),

@@ -65,6 +65,26 @@ impl Kind<f64> for Ratio {
     }
 }
 
+pub struct Percentage;
+
+impl Kind<f64> for Percentage {
+    /// A bare 1 is refused: it could mean all, or a hundredth.
+    fn parse(&self, given: &Given) -> Result<f64, String> {
+        let text = given.text()?;
+        let share = match text.strip_suffix('%') {
+            Some(percent) => percent.trim_end().parse::<f64>().ok().map(|percent| percent / 100.0),
+            None => text.parse().ok().filter(|share| *share < 1.0),
+        };
+        share
+            .filter(|share| (0.001..=1.0).contains(share))
+            .ok_or_else(|| not_allowed(text, "from 0.1% to 100%, such as 2% or 0.02"))
+    }
+
+    fn show(&self, value: &f64) -> String {
+        format!("{}%", (value * 1e6).round() / 1e4)
+    }
+}
+
 pub struct StartCondition;
 
 impl Kind<Start> for StartCondition {

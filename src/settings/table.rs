@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::endpoint::{Endpoint, Url};
 use super::kinds::{Address, Choice, Count, FilePath, Size, Switch, Text, Time};
 use super::pairs::{Attribute, Attributes, Header, Headers};
-use super::sampling::{Ratio, SamplerName, Samplers, StartCondition};
+use super::sampling::{Percentage, Ratio, SamplerName, Samplers, StartCondition};
 use super::setting::{AnySetting, Setting, Standard};
 use super::{ApiCalls, Compression, Mode, PcSampling, Protocol, Start, Temporality};
 use crate::guest::log::Level;
@@ -115,6 +115,11 @@ settings! {
         ]),
         default: Temporality::Cumulative,
         standard: Standard::Variable("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE"),
+    }
+    /// How much `auto` may slow the program, above the price of being attached.
+    OVERHEAD_BUDGET: f64 = {
+        key: "overhead_budget", kind: &Percentage, default: 0.02,
+        standard: Standard::None,
     }
     /// Spans a second under `auto`. Metrics count every record regardless.
     SPAN_BUDGET: u32 = {

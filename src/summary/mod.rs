@@ -17,7 +17,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use self::findings::{DeviceTime, Finding};
-use crate::event::{Device, DeviceId, Direction, Process, SourceState};
+use crate::event::{Device, DeviceId, Direction, Overhead, Process, SourceState};
 use crate::exporter::ExportStatus;
 use crate::ledger::RecordCounts;
 use crate::profile::digest::Digest;
@@ -35,6 +35,7 @@ pub struct Summary {
     pub time: Vec<DeviceTime>,
     /// The costliest only.
     pub findings: Vec<Finding>,
+    pub coverage: CoverageSummary,
     /// Empty with no PC sampling.
     pub samples: Digest,
     /// By function and error.
@@ -84,6 +85,23 @@ pub struct DeviceSummary {
     /// The hottest only.
     pub kernels: Vec<KernelTotal>,
     pub copies: Vec<CopyTotal>,
+}
+
+/// Kernel launches by how we know of them, and what tracing is estimated to have cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CoverageSummary {
+    pub measured: u64,
+    /// Their times are estimates.
+    pub counted: u64,
+    /// So is their number.
+    pub estimated: u64,
+    pub costs: Overhead,
+}
+
+impl CoverageSummary {
+    pub fn launches(&self) -> u64 {
+        self.measured.saturating_add(self.counted).saturating_add(self.estimated)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::units::{bytes, count, counted, duration, percent};
-use super::{Anomaly, DeviceSummary, Summary, ranks, verdict};
+use super::{Anomaly, CoverageSummary, DeviceSummary, Summary, ranks, verdict};
 use crate::event::SourceState;
 use crate::guest::log::printable;
 use crate::ledger::DropReason;
@@ -38,7 +38,7 @@ pub fn sections(title: &str, summaries: &[Summary], most_findings: usize, most_k
     vec![
         std::iter::once(title).chain(sentences.map(|sentence| format!("  {sentence}"))).collect(),
         verdict::findings(summaries, most_findings),
-        [busy(&devices), verdict::time(summaries)].concat(),
+        [busy(&devices), coverage(summaries).into_iter().collect(), verdict::time(summaries)].concat(),
         kernels(&devices, most_kernels),
         copies(&devices),
         text::lines(&Digest::merge(summaries.iter().map(|summary| &summary.samples))),
@@ -88,6 +88,18 @@ fn busy(devices: &[&DeviceSummary]) -> Vec<String> {
         return vec!["  No work on a GPU was measured.".to_owned()];
     }
     by_device.into_iter().map(line).collect()
+}
+
+fn coverage(summaries: &[Summary]) -> Option<String> {
+    let sum = |amount: fn(&CoverageSummary) -> u64| total(summaries.iter().map(|summary| amount(&summary.coverage)));
+    let (measured, all, active) = (sum(|it| it.measured), sum(CoverageSummary::launches), sum(|it| it.costs.active));
+    let cost = match active {
+        0 => String::new(),
+        _ => format!(", at a cost of about {}", percent(sum(|it| it.costs.tracing), active)),
+    };
+    let what = if sum(|it| it.estimated) > 0 { "Times, and the counts of some graphs' kernels," } else { "Times" };
+    (measured < all)
+        .then(|| format!("  {what} are estimates: {} of kernels were measured{cost}.", percent(measured, all)))
 }
 
 fn kernels(devices: &[&DeviceSummary], most: usize) -> Vec<String> {

@@ -65,6 +65,11 @@ int cudaGraphLaunch(Graph *executable, Stream *stream);
 int cudaProfilerStart(void);
 int cudaProfilerStop(void);
 
+/* Its last node then runs only in every second replay. */
+void stand_in_make_conditional(Graph *graph);
+int cuGraphExecUpdate_v2(Graph *executable, Graph *graph, void *outcome);
+int cuGraphExecDestroy(Graph *executable);
+
 int cuInit(unsigned flags);
 int cuModuleLoadData(void **module, const void *image);
 int cuModuleGetFunction(Kernel **kernel, void *module, const char *name);

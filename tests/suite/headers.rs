@@ -54,6 +54,22 @@ fn assumptions(release: &Path) -> Vec<(String, usize)> {
         assumed.push((format!("offsetof({name}, {field})"), offset));
         assumed.push((format!("sizeof((({name} *)0)->{field})"), if field == "kind" { 4 } else { 8 }));
     }
+    for (name, field, offset) in [
+        ("cuLaunchKernel_params", "gridDimX", 8),
+        ("cuLaunchCooperativeKernel_params", "gridDimX", 8),
+        ("cudaLaunchKernel_v7000_params", "gridDim", 8),
+        ("cudaLaunchCooperativeKernel_v9000_params", "gridDim", 8),
+        ("cuLaunchKernelEx_params", "config", 0),
+        ("cudaLaunchKernelExC_v11060_params", "config", 0),
+        ("CUlaunchConfig", "gridDimX", 0),
+        ("cudaLaunchConfig_t", "gridDim", 0),
+        ("cuGraphLaunch_params", "hStream", 8),
+        ("cuGraphInstantiateWithFlags_params", "hGraph", 8),
+        ("cuGraphInstantiateWithParams_params", "hGraph", 8),
+        ("cuGraphNodeSetEnabled_params", "hGraphExec", 0),
+    ] {
+        assumed.push((format!("offsetof({name}, {field})"), offset));
+    }
     assumed
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::busy::Busy;
 use super::kernels::Kernels;
 use super::points::{Counter, Points};
-use crate::event::{Call, CallKind, DeviceId, Direction, Op, Time, Work};
+use crate::event::{DeviceId, Direction, Op, Work};
 use crate::pipeline::directory::Directory;
+use crate::pipeline::estimates::{Part, What};
 use crate::pipeline::otlp::Attributes;
-use crate::pipeline::timeline::Timeline;
 use crate::semconv;
 use crate::summary::{CopyTotal, DeviceSummary};
 
@@ -24,9 +25,8 @@ pub struct DeviceMetrics {
     pub kernels: Kernels,
     launches: u64,
     kernel_nanos: u64,
-    timeline: Timeline,
-    busy: Counter,
-    active: Option<(Time, Time)>,
+    pub busy: Busy,
+    busy_nanos: Counter,
     copies: BTreeMap<Direction, Copies>,
     set_bytes: Counter,
     /// Bytes by context.
@@ -39,9 +39,8 @@ impl DeviceMetrics {
             kernels: Kernels::new(most_series),
             launches: 0,
             kernel_nanos: 0,
-            timeline: Timeline::default(),
-            busy: Counter::default(),
-            active: None,
+            busy: Busy::default(),
+            busy_nanos: Counter::default(),
             copies: BTreeMap::new(),
             set_bytes: Counter::default(),
             held: BTreeMap::new(),
@@ -49,41 +48,45 @@ impl DeviceMetrics {
     }
 
     #[inline]
-    pub fn count_op(&mut self, op: &Op, weight: f32, directory: &mut Directory) {
-        if op.is_timed() {
-            self.timeline.add(op.start, op.end);
-            let (first, last) = self.active.unwrap_or((op.start, op.end));
-            self.active = Some((first.min(op.start), last.max(op.end)));
-        }
+    pub fn count_op(&mut self, op: &Op, directory: &mut Directory) {
         match op.work {
             Work::Kernel { name, .. } => {
-                self.kernels.count(directory.kernel(name), op.is_timed().then(|| op.nanos()), weight);
-                self.launches += 1;
-                self.kernel_nanos = self.kernel_nanos.saturating_add(op.nanos());
+                self.kernels.count(directory.kernel(name), op.is_timed().then(|| op.nanos()));
+                self.count_kernels(1, op.nanos());
             }
-            Work::Memcpy { bytes, direction, .. } => self.count_copy(direction, bytes, op.nanos()),
+            Work::Memcpy { bytes, direction, .. } => self.count_copies(direction, 1, bytes, op.nanos()),
             Work::Memset { bytes } => self.set_bytes.add(bytes),
-            Work::Graph => {}
+            // Its nodes are estimated. The device was not busy between them.
+            Work::Graph => return self.busy.cover(op.start, op.end),
+        }
+        if op.is_timed() {
+            self.busy.add_measured(op);
         }
     }
 
-    /// Work of which only the call is known.
-    pub fn count_unrecorded(&mut self, call: &Call, directory: &mut Directory) {
-        match call.kind {
-            CallKind::Kernel => {
-                self.kernels.count(directory.kernel(call.kernel), None, 0.0);
-                self.launches += 1;
+    #[inline]
+    pub fn count_estimated(&mut self, part: &Part) {
+        self.busy.add_estimated(part.nanos);
+        match part.what {
+            What::Kernel(name) => {
+                self.kernels.count_estimated(name, part.count, part.nanos);
+                self.count_kernels(part.count, part.nanos);
             }
-            CallKind::Memcpy => self.count_copy(call.direction, call.bytes, 0),
-            CallKind::Memset => self.set_bytes.add(call.bytes),
-            _ => {}
+            What::Copy(direction) => self.count_copies(direction, part.count, part.bytes, part.nanos),
+            What::Set => self.set_bytes.add(part.bytes),
         }
     }
 
-    fn count_copy(&mut self, direction: Direction, bytes: u64, nanos: u64) {
+    #[inline]
+    fn count_kernels(&mut self, launches: u64, nanos: u64) {
+        self.launches = self.launches.saturating_add(launches);
+        self.kernel_nanos = self.kernel_nanos.saturating_add(nanos);
+    }
+
+    fn count_copies(&mut self, direction: Direction, count: u64, bytes: u64, nanos: u64) {
         let copies = self.copies.entry(direction).or_default();
         copies.bytes.add(bytes);
-        copies.count += 1;
+        copies.count = copies.count.saturating_add(count);
         copies.nanos = copies.nanos.saturating_add(nanos);
     }
 
@@ -100,8 +103,9 @@ impl DeviceMetrics {
     pub fn collect(&mut self, id: DeviceId, directory: &Directory, points: &mut Points) {
         let labels = || Attributes::default().known(semconv::HW_ID, directory.uuid(id));
         self.kernels.collect(directory.uuid(id), directory, points);
-        self.busy.raise_to(self.timeline.busy_nanos());
-        points.counter(semconv::BUSY_TIME_METRIC, labels(), &mut self.busy);
+        self.busy.settle();
+        self.busy_nanos.raise_to(self.busy.nanos());
+        points.counter(semconv::BUSY_TIME_METRIC, labels(), &mut self.busy_nanos);
         for (direction, copies) in &mut self.copies {
             let labels = labels().text(semconv::MEMCPY_DIRECTION, semconv::direction(*direction));
             points.counter(semconv::MEMCPY_IO_METRIC, labels, &mut copies.bytes);
@@ -122,8 +126,9 @@ impl DeviceMetrics {
         DeviceSummary {
             id,
             device: directory.device(id).cloned(),
-            busy_nanos: self.timeline.busy_nanos(),
-            active_nanos: self.active.map_or(0, |(first, last)| last.nanos_since(first)),
+            busy_nanos: self.busy.nanos(),
+            // Estimated work may have run on after its last launch.
+            active_nanos: self.busy.active_nanos().max(self.busy.nanos()),
             launches: self.launches,
             kernel_nanos: self.kernel_nanos,
             kernels: self.kernels.totals(most_kernels, directory),

@@ -4,6 +4,7 @@
 //! series precious: half go to whichever kernels come, and the rest to ever hotter ones.
 
 use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::metrics::v1::{Exemplar, HistogramDataPoint, exemplar};
@@ -31,7 +32,7 @@ pub struct Example {
 #[derive(Default)]
 struct Series {
     launches: Counter,
-    /// Scaled by weight, so that it stands for the launches that were not timed too.
+    /// With estimates for the launches that were not timed.
     nanos: Counter,
     measured_nanos: Counter,
     buckets: [Counter; BUCKETS],
@@ -62,18 +63,30 @@ impl Kernels {
     }
 
     #[inline]
-    pub fn count(&mut self, name: ShortId, nanos: Option<u64>, weight: f32) {
-        let has_room = self.by_name.len() < self.admitted + MOST_CANDIDATES;
-        let series = match self.by_name.get_mut(&name) {
-            Some(kernel) => &mut kernel.series,
-            None if has_room => &mut self.by_name.entry(name).or_default().series,
-            None => &mut self.other,
-        };
+    pub fn count(&mut self, name: ShortId, nanos: Option<u64>) {
+        let series = self.series(name);
         series.launches.add(1);
         if let Some(nanos) = nanos {
-            series.nanos.add(if weight == 1.0 { nanos } else { (nanos as f64 * f64::from(weight)) as u64 });
+            series.nanos.add(nanos);
             series.measured_nanos.add(nanos);
             series.buckets[bucket(nanos)].add(1);
+        }
+    }
+
+    #[inline]
+    pub fn count_estimated(&mut self, name: ShortId, launches: u64, nanos: u64) {
+        let series = self.series(name);
+        series.launches.add(launches);
+        series.nanos.add(nanos);
+    }
+
+    #[inline]
+    fn series(&mut self, name: ShortId) -> &mut Series {
+        let has_room = self.by_name.len() < self.admitted + MOST_CANDIDATES;
+        match self.by_name.entry(name) {
+            Entry::Occupied(kernel) => &mut kernel.into_mut().series,
+            Entry::Vacant(place) if has_room => &mut place.insert(Kernel::default()).series,
+            Entry::Vacant(_) => &mut self.other,
         }
     }
 
@@ -84,8 +97,8 @@ impl Kernels {
 
     pub fn collect(&mut self, uuid: Option<&str>, directory: &Directory, points: &mut Points) {
         let hottest_first = self.hottest_first();
-        let launches =
-            self.by_name.values().map(|kernel| kernel.series.launches.total).sum::<u64>() + self.other.launches.total;
+        let launches = self.by_name.values().map(|kernel| kernel.series.launches.total);
+        let launches = launches.fold(self.other.launches.total, u64::saturating_add);
         let nanos = self
             .by_name
             .values()
@@ -140,7 +153,7 @@ impl Kernels {
 
 impl Kernel {
     fn launches(&self) -> u64 {
-        self.earlier_launches + self.series.launches.total
+        self.earlier_launches.saturating_add(self.series.launches.total)
     }
 
     fn nanos(&self) -> u64 {

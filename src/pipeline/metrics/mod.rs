@@ -1,5 +1,7 @@
 //! Totals of every record, taken before any span is left out.
 
+mod busy;
+mod coverage;
 mod device;
 mod kernels;
 mod points;
@@ -11,6 +13,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 
+use self::coverage::Coverage;
 use self::device::DeviceMetrics;
 pub use self::kernels::Example;
 use self::points::{Counter, Points};
@@ -18,9 +21,10 @@ pub use self::samples::SampleMetrics;
 use super::Sink;
 use super::directory::{Directory, ShortId};
 use super::error_names::error_name;
+use super::estimates::{Basis, Estimate, What};
 use super::item::Launch;
 use super::otlp::Attributes;
-use crate::event::{CallKind, CudaError, DeviceId, NameId, SourceState, Time};
+use crate::event::{CallKind, CudaError, DeviceId, NameId, SourceState, Time, Work};
 use crate::ledger::RecordCounts;
 use crate::semconv;
 use crate::settings::{PipelineSettings, Temporality};
@@ -57,6 +61,7 @@ pub struct Metrics {
     outcomes: BTreeMap<(&'static str, Option<&'static str>), Counter>,
     state: (SourceState, Time),
     observed: Counter,
+    pub coverage: Coverage,
 }
 
 impl Metrics {
@@ -78,11 +83,12 @@ impl Metrics {
             outcomes: BTreeMap::new(),
             state: (SourceState::Tracing, start),
             observed: Counter::default(),
+            coverage: Coverage::default(),
         }
     }
 
     #[inline]
-    pub fn count(&mut self, launch: &Launch, directory: &mut Directory) {
+    pub fn count(&mut self, launch: &Launch, estimate: &Estimate, directory: &mut Directory) {
         self.has_new_work = true;
         match &launch.call {
             Some(call) => {
@@ -94,15 +100,22 @@ impl Metrics {
             }
             None => self.note(Anomaly::MissingCall, launch.ops.len() as u64),
         }
-        let weight = launch.call.as_ref().map(|call| call.weight).filter(|&weight| weight > 0.0).unwrap_or(1.0);
         for op in &launch.ops {
-            self.device(op.site.device).count_op(op, weight, directory);
+            self.device(op.site.device).count_op(op, directory);
             if !op.is_timed() {
                 self.note(Anomaly::Untimed, 1);
             }
+            self.coverage.count(estimate.basis, matches!(op.work, Work::Kernel { .. }).into());
         }
-        if let Some(call) = launch.unrecorded() {
-            self.device(call.device).count_unrecorded(call, directory);
+        let Some(call) = &launch.call else { return };
+        for part in &estimate.parts {
+            self.device(call.device).count_estimated(part);
+            // A measured replay can make up for earlier ones, which were made before its nodes were known.
+            let kernels = if matches!(part.what, What::Kernel(_)) { part.count } else { 0 };
+            self.coverage.count(estimate.basis.max(Basis::Counted), kernels);
+        }
+        if launch.unrecorded().is_some() {
+            self.device(call.device).busy.cover(call.start, call.end);
             // A graph may hold nothing that has a record, and so may a copy from host to host.
             if call.weight > 0.0 && call.kind == CallKind::Kernel {
                 self.note(Anomaly::MissingRecord, 1);
@@ -215,6 +228,7 @@ impl Metrics {
                 counter,
             );
         }
+        self.coverage.collect(points);
         self.set_state(self.state.0, points.now);
         points.counter(semconv::OBSERVED_TIME_METRIC, Attributes::default(), &mut self.observed);
         for (state, name) in semconv::STATES {
@@ -235,6 +249,7 @@ impl Metrics {
             state: self.state.0,
             devices: self.devices().map(|(id, device)| device.summary(id, directory, most_kernels)).collect(),
             samples: self.samples.digest(directory),
+            coverage: self.coverage.summary(),
             failed_calls,
             anomalies: self.anomalies.iter().map(|(anomaly, counter)| (*anomaly, counter.total)).collect(),
             ..Summary::default()

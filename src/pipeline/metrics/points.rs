@@ -65,6 +65,10 @@ impl Points<'_> {
         self.number(metric, attributes, Value::AsInt(level));
     }
 
+    pub fn gauge(&mut self, metric: &semconv::Metric, attributes: Attributes, value: f64) {
+        self.number(metric, attributes, Value::AsDouble(value));
+    }
+
     pub fn histogram(&mut self, metric: &semconv::Metric, point: otlp::HistogramDataPoint) {
         let (start_time_unix_nano, time_unix_nano) = self.interval(metric);
         let point = otlp::HistogramDataPoint { start_time_unix_nano, time_unix_nano, ..point };
@@ -82,8 +86,10 @@ impl Points<'_> {
             value: Some(value),
             ..Default::default()
         };
-        if let Some(Data::Sum(sum)) = self.data(metric, point.encoded_len()) {
-            sum.data_points.push(point);
+        match self.data(metric, point.encoded_len()) {
+            Some(Data::Sum(sum)) => sum.data_points.push(point),
+            Some(Data::Gauge(gauge)) => gauge.data_points.push(point),
+            _ => {}
         }
     }
 
@@ -118,6 +124,7 @@ impl Points<'_> {
             Instrument::Histogram => {
                 Data::Histogram(otlp::Histogram { data_points: Vec::new(), aggregation_temporality })
             }
+            Instrument::Gauge => Data::Gauge(otlp::Gauge::default()),
             sum => {
                 let is_monotonic = sum == Instrument::Counter;
                 Data::Sum(otlp::Sum { data_points: Vec::new(), aggregation_temporality, is_monotonic })

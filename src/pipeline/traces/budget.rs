@@ -12,6 +12,8 @@ use crate::settings::Sampler;
 
 /// A quarter of a second's spans is kept back from detail, so that `gpu work` spans go last.
 const RESERVE_SECONDS: f64 = 0.25;
+/// The share of the budget that calls with no records may take even when measured ones could use it all.
+const FOR_UNMEASURED: f64 = 0.05;
 /// A trace's count is remembered while at least this many newer traces come.
 const TRACES_REMEMBERED: usize = 1 << 15;
 
@@ -20,6 +22,7 @@ pub struct Budget {
     /// `None` under `full`.
     rate: Option<f64>,
     tokens: f64,
+    unmeasured_tokens: f64,
     /// Groups that close next, whose own spans come before anyone's detail.
     pub waiting_groups: usize,
     filled: Time,
@@ -28,12 +31,14 @@ pub struct Budget {
 impl Budget {
     pub fn new(spans_a_second: Option<u32>, now: Time) -> Self {
         let rate = spans_a_second.map(f64::from);
-        Self { rate, tokens: rate.map_or(0.0, capacity), waiting_groups: 0, filled: now }
+        Self { rate, tokens: rate.map_or(0.0, capacity), unmeasured_tokens: 0.0, waiting_groups: 0, filled: now }
     }
 
     pub fn refill(&mut self, now: Time) {
         if let Some(rate) = self.rate {
-            self.tokens = capacity(rate).min(self.tokens + rate * seconds(now.nanos_since(self.filled)));
+            let earned = rate * seconds(now.nanos_since(self.filled));
+            self.tokens = capacity(rate).min(self.tokens + earned);
+            self.unmeasured_tokens = (rate * FOR_UNMEASURED).min(self.unmeasured_tokens + earned * FOR_UNMEASURED);
         }
         self.filled = now;
     }
@@ -65,6 +70,23 @@ impl Budget {
         let Some(rate) = self.rate else { return wanted };
         let spare = self.tokens - (rate * RESERVE_SECONDS).max(self.waiting_groups as f64);
         if spare >= f64::from(wanted) || spare >= rate / 2.0 { wanted.min(spare as u32) } else { 0 }
+    }
+
+    /// Takes spans for calls with no records: from a small share of their own, or else from a bucket that would still
+    /// be nearly full after the group's `measured` spans.
+    pub fn take_unmeasured(&mut self, wanted: u32, measured: u32) -> u32 {
+        let Some(rate) = self.rate else { return wanted };
+        let own = self.unmeasured_tokens.min(self.tokens - rate * RESERVE_SECONDS / 2.0);
+        let spare = own.max(self.tokens - f64::from(measured) - rate);
+        let taken =
+            if spare >= f64::from(wanted).min(rate * FOR_UNMEASURED / 2.0) { wanted.min(spare as u32) } else { 0 };
+        self.unmeasured_tokens = (self.unmeasured_tokens - f64::from(taken)).max(0.0);
+        self.spend(taken);
+        taken
+    }
+
+    pub fn refund(&mut self, spans: u32) {
+        self.tokens += f64::from(spans);
     }
 
     pub fn spend(&mut self, spans: u32) {

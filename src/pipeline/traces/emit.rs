@@ -25,6 +25,8 @@ pub struct Emitter {
     pub reserved_bytes: usize,
     /// The last group's emptied list, so that the next need not grow its own.
     pub spare: Kept,
+    /// The most spans in a trace.
+    pub cap: u32,
 }
 
 pub fn link(kind: &str, to: Parent) -> Link {
@@ -61,17 +63,26 @@ impl Emitter {
             return outputs.ledger.aggregated(group.records);
         }
         let promised = group.detail_spans;
+        // Half of a trace is kept for the windows that are still to come.
+        let room = self.cap.saturating_sub(usage.get().saturating_sub(promised));
+        let unmeasured =
+            self.budget.take_unmeasured(group.unmeasured_spans.min(room.saturating_sub(self.cap / 2)), promised);
         // A failed group shows at least its failed call.
-        let allowed = self.budget.detail_allowed(promised).max(group.failure.is_some().into());
-        let (mut spans, mut records) = select(&mut group, allowed);
+        let allowed = self.budget.detail_allowed(promised.min(room - unmeasured)).max(group.failure.is_some().into());
+        select(&mut group, allowed);
+        self.budget.spend(group.detail_spans);
+        let paid = group.detail_spans + unmeasured;
+        add_unmeasured(&mut group, unmeasured);
+        let mut records = kept_records(&group);
         outputs.ledger.aggregated(group.records - records);
         let needed = self.writer.unsent_bytes() + self.reserved_bytes + group.detail_bytes.min(self.reserved_bytes * 2);
         if outputs.sink.free_span_bytes() < needed {
             outputs.ledger.dropped(DropReason::QueueFull, records);
-            (spans, records) = select(&mut group, 0);
+            select(&mut group, 0);
+            records = 0;
         }
-        self.budget.spend(spans);
-        usage.update(|used| used.saturating_sub(promised - spans));
+        self.budget.refund(paid - group.detail_spans);
+        usage.update(|used| used.saturating_sub(promised) + group.detail_spans);
 
         let (error, last_kernels) = group.failure.take().map(|it| (error_name(it.error), it.last_kernels)).unzip();
         let attributes = group
@@ -167,8 +178,8 @@ fn settle_pieces(group: &mut Group) -> Vec<((Time, Time), u32)> {
     group.pieces.iter().map(settle).collect()
 }
 
-/// Cuts the detail down to `allowed` spans. Returns the spans and the records that are left.
-fn select(group: &mut Group, allowed: u32) -> (u32, u64) {
+/// Cuts the detail down to `allowed` spans.
+fn select(group: &mut Group, allowed: u32) {
     if allowed == 0 {
         group.pieces.clear();
         group.launches.clear();
@@ -192,8 +203,23 @@ fn select(group: &mut Group, allowed: u32) -> (u32, u64) {
         });
         group.detail_spans = pieces as u32 + group.launches.iter().map(|(launch, _)| launch.spans()).sum::<u32>();
     }
+}
+
+/// Adds the first of the calls that have no records, within `allowed` spans.
+fn add_unmeasured(group: &mut Group, mut allowed: u32) {
+    for (launch, piece) in std::mem::take(&mut group.unmeasured) {
+        if launch.spans() > allowed || piece.is_some_and(|piece| piece >= group.pieces.len()) {
+            break;
+        }
+        allowed -= launch.spans();
+        group.detail_spans += launch.spans();
+        group.launches.push((launch, piece));
+    }
+}
+
+fn kept_records(group: &Group) -> u64 {
     let ranges = group.pieces.iter().filter(|piece| piece.end.is_some()).count() as u64;
-    (group.detail_spans, ranges + group.launches.iter().map(|(launch, _)| u64::from(launch.records())).sum::<u64>())
+    ranges + group.launches.iter().map(|(launch, _)| u64::from(launch.records())).sum::<u64>()
 }
 
 fn range_span(piece: &Piece, part: u32, outputs: &Outputs) -> Span {

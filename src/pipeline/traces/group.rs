@@ -6,6 +6,7 @@ use super::faults::Failure;
 use super::placement::Placement;
 use super::totals::{KernelSum, Totals};
 use crate::event::{Time, Work};
+use crate::pipeline::Outputs;
 use crate::pipeline::directory::Directory;
 use crate::pipeline::findings::Raised;
 use crate::pipeline::item::{Launch, Range, RangeProgress};
@@ -40,6 +41,11 @@ pub struct Group {
     /// Each after the one around it.
     pub pieces: Vec<Piece>,
     pub launches: Kept,
+    /// Calls from outside the governor's windows. They get spans only where the measured ones leave room.
+    pub unmeasured: Kept,
+    pub unmeasured_spans: u32,
+    /// Its latest call was one of those.
+    is_outside_windows: bool,
     /// The spans that `pieces` and `launches` would make, and a bound on their bytes.
     pub detail_spans: u32,
     pub detail_bytes: usize,
@@ -63,6 +69,9 @@ impl Group {
             failure: None,
             pieces: Vec::new(),
             launches,
+            unmeasured: Vec::new(),
+            unmeasured_spans: 0,
+            is_outside_windows: false,
             detail_spans: 0,
             detail_bytes: 0,
             records: 0,
@@ -86,21 +95,44 @@ impl Group {
 
     /// Counts the launch, and keeps it as detail if its trace stays within `cap`.
     #[inline]
-    pub fn add_launch(&mut self, launch: &mut Launch, cap: u32, directory: &mut Directory) {
+    pub fn add_launch(&mut self, launch: &mut Launch, cap: u32, outputs: &mut Outputs) {
+        self.is_outside_windows = false;
+        self.is_summarising |= self.missing_pieces(launch.scope.range.as_ref()) >= self.room(cap);
+        let piece = self.count(launch, !self.is_summarising, outputs);
+        if !self.is_summarising {
+            self.keep(launch, piece, self.room(cap), &outputs.directory);
+        }
+    }
+
+    /// Counts the call, and sets it aside as detail for which there may be room in the end.
+    #[inline]
+    pub fn add_unmeasured(&mut self, launch: &mut Launch, cap: u32, outputs: &mut Outputs) {
+        self.is_outside_windows = true;
+        let missing = self.missing_pieces(launch.scope.range.as_ref());
+        let has_ranges = missing == 0 || self.has_room_outside_windows(missing, cap);
+        let piece = self.count(launch, has_ranges, outputs);
+        if has_ranges && self.unmeasured_spans < cap / 4 && self.placement.span.is_sampled() {
+            self.unmeasured_spans += launch.spans();
+            self.unmeasured.push((std::mem::take(launch), piece));
+        }
+    }
+
+    /// Ranges with nothing measured in them must leave most of the trace for the next window.
+    fn has_room_outside_windows(&self, pieces: u32, cap: u32) -> bool {
+        !self.is_summarising && pieces <= self.room(cap) && self.pieces.len() as u32 + pieces <= cap / 4
+    }
+
+    /// Returns the piece that it is in.
+    #[inline]
+    fn count(&mut self, launch: &Launch, may_make_pieces: bool, outputs: &mut Outputs) -> Option<usize> {
         self.records += u64::from(launch.records());
-        let kernels = self.totals.add(launch, directory);
+        let kernels = self.totals.add(launch, &outputs.estimate, &mut outputs.directory);
         self.active = launch.call.as_ref().map_or(self.active, |call| self.active.max(call.end));
         let range = launch.scope.range.as_ref();
-        let missing = self.missing_pieces(range);
-        self.is_summarising |= missing >= self.room(cap);
-        let piece = if self.is_summarising { self.nearest_piece(range) } else { self.make_pieces(range) };
-        if let Some(piece) = piece {
-            self.pieces[piece].kernels.add(kernels);
-            self.pieces[piece].active = self.active;
-        }
-        if !self.is_summarising {
-            self.keep(launch, piece, self.room(cap), directory);
-        }
+        let piece = if may_make_pieces { self.make_pieces(range) } else { self.nearest_piece(range) }?;
+        self.pieces[piece].kernels.add(kernels);
+        self.pieces[piece].active = self.active;
+        Some(piece)
     }
 
     /// Makes sure that the call that is added next, which reports the failure, finds room.
@@ -135,8 +167,9 @@ impl Group {
     pub fn end_range(&mut self, range: &Rc<Range>, time: Time, unclosed: bool, cap: u32) {
         self.records += 1;
         self.active = self.active.max(time);
-        self.is_summarising |= self.missing_pieces(Some(range)) > self.room(cap);
-        if !self.is_summarising {
+        let missing = self.missing_pieces(Some(range));
+        self.is_summarising |= missing > self.room(cap);
+        if !self.is_summarising && (!self.is_outside_windows || self.has_room_outside_windows(missing, cap)) {
             self.make_pieces(Some(range));
         }
         if let Some(piece) = self.piece_of(range) {

@@ -67,6 +67,7 @@ impl Traces {
                 blocks: Blocks::default(),
                 reserved_bytes: queue_bytes / 8,
                 spare: Vec::new(),
+                cap: settings.max_spans_per_trace,
             },
             now: start,
         }
@@ -80,7 +81,7 @@ impl Traces {
     #[inline]
     pub fn add_launch(&mut self, launch: &mut Launch, outputs: &mut Outputs) {
         if let Some(step) = &launch.scope.step {
-            Steps::count(step, launch);
+            Steps::count(step, launch, &outputs.estimate);
         }
         let mut failure = self.last_kernels.failure(launch, &mut outputs.directory);
         self.last_kernels.note(launch);
@@ -100,19 +101,21 @@ impl Traces {
             if let Some(failure) = failure.take_if(|_| mode == Mode::Auto || group.room(cap) > 0) {
                 group.fail(failure);
             }
-            if mode == Mode::Auto {
-                return group.add_launch(launch, detail_cap, &mut outputs.directory);
+            if mode == Mode::Auto && launch.is_outside_windows() {
+                return group.add_unmeasured(launch, detail_cap, outputs);
+            } else if mode == Mode::Auto {
+                return group.add_launch(launch, detail_cap, outputs);
             }
             let room = group.room(cap).saturating_sub(group.missing_pieces(launch.scope.range.as_ref()));
             if launch.spans() <= room || !group.placement.span.is_sampled() {
-                return group.add_launch(launch, detail_cap, &mut outputs.directory);
+                return group.add_launch(launch, detail_cap, outputs);
             }
             // Only a launch that no trace could hold whole is split.
             let depth = launch.scope.range.as_ref().map_or(0, |range| range.depth);
             if 1 + depth + launch.spans() > cap
                 && let Some(mut first) = launch.split(room)
             {
-                group.add_launch(&mut first, cap, &mut outputs.directory);
+                group.add_launch(&mut first, cap, outputs);
             }
             self.continue_in_new_trace(key, time, outputs);
         }

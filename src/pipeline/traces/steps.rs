@@ -11,6 +11,7 @@ use super::emit::{Emitter, link};
 use super::writer::span;
 use crate::event::{Parent, Time, Work};
 use crate::pipeline::Outputs;
+use crate::pipeline::estimates::{Basis, Estimate, What};
 use crate::pipeline::item::{Launch, Step};
 use crate::semconv;
 
@@ -29,6 +30,7 @@ pub struct Request {
     /// The slowest step that has a span.
     linked: Option<(u64, Parent)>,
     finished: bool,
+    is_estimated: bool,
 }
 
 #[derive(Default)]
@@ -48,16 +50,22 @@ impl Steps {
     }
 
     #[inline]
-    pub fn count(step: &Step, launch: &Launch) {
+    pub fn count(step: &Step, launch: &Launch, estimate: &Estimate) {
         step.pending.update(|pending| pending.saturating_sub(1));
         let mut work = step.work.borrow_mut();
         for op in &launch.ops {
             work.kernels += u64::from(matches!(op.work, Work::Kernel { .. }));
             if op.is_timed() {
-                work.busy.add(op.start, op.end);
+                if op.work != Work::Graph {
+                    work.busy.add(op.start, op.end);
+                }
                 work.end = work.end.max(op.end);
             }
         }
+        let kernels = estimate.unseen().iter().filter(|part| matches!(part.what, What::Kernel(_)));
+        work.kernels = kernels.map(|part| part.count).fold(work.kernels, u64::saturating_add);
+        work.unseen_nanos = work.unseen_nanos.saturating_add(estimate.unseen_busy(launch));
+        work.is_estimated |= estimate.basis != Basis::Measured;
     }
 
     pub fn end(&mut self, step: Rc<Step>, time: Time) {
@@ -79,7 +87,8 @@ impl Steps {
 
     fn close_step(&mut self, step: &Step, emitter: &mut Emitter, outputs: &Outputs) {
         let mut work = step.work.borrow_mut();
-        let (busy, nanos) = (work.busy.busy_nanos(), work.end.nanos_since(step.start));
+        let busy = work.busy.busy_nanos().saturating_add(work.unseen_nanos);
+        let nanos = work.end.nanos_since(step.start);
         let weights: f64 = step.members.iter().map(|member| member.weight).sum();
         for member in &step.members {
             let Some(request) = member.request.and_then(|parent| self.requests.get_mut(&parent)) else { continue };
@@ -87,6 +96,7 @@ impl Steps {
             request.share_nanos += busy as f64 * share;
             request.open_steps = request.open_steps.saturating_sub(1);
             request.steps += 1;
+            request.is_estimated |= work.is_estimated;
             request.end = request.end.max(work.end);
             request.slowest_nanos = request.slowest_nanos.max(nanos);
             if step.kept.get() && request.linked.is_none_or(|(slowest, _)| slowest < nanos) {
@@ -97,6 +107,7 @@ impl Steps {
             let attributes = on_thread("step", step.thread, &outputs.directory)
                 .count(semconv::STEP_REQUESTS, step.members.len() as u64)
                 .count(semconv::KERNELS, work.kernels)
+                .text(semconv::WORK_BASIS, semconv::basis(work.is_estimated))
                 .seconds(semconv::BUSY, busy);
             let requests = step.members.iter().filter_map(|member| member.request).filter(Parent::is_sampled);
             let links = requests.take(MOST_LINKS).map(|request| link("request", request)).collect();
@@ -131,11 +142,13 @@ impl Request {
             slowest_nanos: 0,
             linked: None,
             finished: false,
+            is_estimated: false,
         }
     }
 
     pub fn write(&self, parent: Parent, emitter: &mut Emitter, outputs: &mut Outputs) {
         let attributes = operation("request")
+            .text(semconv::WORK_BASIS, semconv::basis(self.is_estimated))
             .count(semconv::REQUEST_STEPS, self.steps)
             .seconds(semconv::REQUEST_SHARE, self.share_nanos.round() as u64)
             .seconds(semconv::REQUEST_SLOWEST_STEP, self.slowest_nanos);

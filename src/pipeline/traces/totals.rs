@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use crate::event::{Call, CallKind, DeviceId, Op, Time, Timing, Work};
 use crate::pipeline::breakdown::Breakdown;
 use crate::pipeline::directory::{Directory, ShortId};
+use crate::pipeline::estimates::{Basis, Estimate, What};
 use crate::pipeline::item::Launch;
 use crate::pipeline::otlp::Attributes;
 use crate::pipeline::timeline::Timeline;
@@ -23,7 +24,7 @@ pub struct KernelSum {
 
 impl KernelSum {
     pub fn add(&mut self, other: Self) {
-        self.count += other.count;
+        self.count = self.count.saturating_add(other.count);
         self.nanos = self.nanos.saturating_add(other.nanos);
     }
 }
@@ -37,9 +38,9 @@ pub struct Totals {
     failed_calls: u32,
     inferred_calls: u32,
     graphs: u32,
-    copies: u32,
+    copies: u64,
     copied_bytes: u64,
-    memsets: u32,
+    memsets: u64,
     sync_nanos: u64,
     queued: KernelSum,
     kernels: KernelSum,
@@ -47,6 +48,11 @@ pub struct Totals {
     /// The source of its timed work, and whether there was other work.
     timing: Option<Timing>,
     has_untimed: bool,
+    basis: Basis,
+    measured_kernels: u64,
+    /// The sums of the measured work's durations, and of the other work's.
+    measured_nanos: u64,
+    unseen_nanos: u64,
     /// The lowest and the highest.
     devices: Option<(DeviceId, DeviceId)>,
 }
@@ -71,6 +77,10 @@ impl Totals {
             by_kernel: HashMap::default(),
             timing: None,
             has_untimed: false,
+            basis: Basis::Measured,
+            measured_kernels: 0,
+            measured_nanos: 0,
+            unseen_nanos: 0,
             devices: None,
         }
     }
@@ -82,7 +92,7 @@ impl Totals {
 
     /// Returns the launch's own kernels.
     #[inline]
-    pub fn add(&mut self, launch: &Launch, directory: &mut Directory) -> KernelSum {
+    pub fn add(&mut self, launch: &Launch, estimate: &Estimate, directory: &mut Directory) -> KernelSum {
         let before = self.kernels;
         if let Some(call) = &launch.call {
             self.add_call(call, launch.scope.inferred);
@@ -91,13 +101,17 @@ impl Totals {
             }
         }
         launch.ops.iter().for_each(|op| self.add_op(op, directory));
+        self.basis = self.basis.max(estimate.basis);
         if let Some(call) = launch.unrecorded() {
             self.has_untimed = true;
-            match call.kind {
-                CallKind::Kernel => self.add_kernel(directory.kernel(call.kernel), 0),
-                CallKind::Memcpy => self.add_copy(call.bytes),
-                CallKind::Memset => self.memsets += 1,
-                _ => {}
+            self.unseen_nanos = self.unseen_nanos.saturating_add(estimate.unseen_busy(launch));
+            self.add_device(call.device);
+        }
+        for part in estimate.unseen() {
+            match part.what {
+                What::Kernel(name) => self.add_kernels(name, KernelSum { count: part.count, nanos: part.likely_nanos }),
+                What::Copy(_) => self.add_copies(part.count, part.bytes),
+                What::Set => self.memsets = self.memsets.saturating_add(part.count),
             }
         }
         KernelSum { count: self.kernels.count - before.count, nanos: self.kernels.nanos - before.nanos }
@@ -117,39 +131,60 @@ impl Totals {
 
     #[inline]
     fn add_op(&mut self, op: &Op, directory: &mut Directory) {
+        self.add_device(op.site.device);
+        match op.work {
+            Work::Kernel { name, .. } => {
+                self.add_kernels(directory.kernel(name), KernelSum { count: 1, nanos: op.nanos() });
+                self.measured_kernels += 1;
+            }
+            Work::Memcpy { bytes, .. } => self.add_copies(1, bytes),
+            Work::Memset { .. } => self.memsets = self.memsets.saturating_add(1),
+            Work::Graph => {
+                self.timing.get_or_insert(op.timing);
+                return self.cover(op.start, op.end);
+            }
+        }
         if op.is_timed() {
             self.cover(op.start, op.end);
             self.breakdown.add(op, &self.busy, directory);
             self.busy.add(op.start, op.end);
+            self.measured_nanos = self.measured_nanos.saturating_add(op.nanos());
             self.timing = Some(op.timing);
         } else {
             self.has_untimed = true;
         }
-        let (lowest, highest) = self.devices.unwrap_or((op.site.device, op.site.device));
-        self.devices = Some((lowest.min(op.site.device), highest.max(op.site.device)));
-        match op.work {
-            Work::Kernel { name, .. } => self.add_kernel(directory.kernel(name), op.nanos()),
-            Work::Memcpy { bytes, .. } => self.add_copy(bytes),
-            Work::Memset { .. } => self.memsets += 1,
-            Work::Graph => {}
-        }
     }
 
     #[inline]
-    fn add_kernel(&mut self, name: ShortId, nanos: u64) {
-        let one = KernelSum { count: 1, nanos };
-        self.kernels.add(one);
-        self.by_kernel.entry(name).or_default().add(one);
+    fn add_device(&mut self, device: DeviceId) {
+        let (lowest, highest) = self.devices.unwrap_or((device, device));
+        self.devices = Some((lowest.min(device), highest.max(device)));
     }
 
-    fn add_copy(&mut self, bytes: u64) {
-        self.copies += 1;
+    #[inline]
+    fn add_kernels(&mut self, name: ShortId, kernels: KernelSum) {
+        self.kernels.add(kernels);
+        self.by_kernel.entry(name).or_default().add(kernels);
+    }
+
+    fn add_copies(&mut self, count: u64, bytes: u64) {
+        self.copies = self.copies.saturating_add(count);
         self.copied_bytes = self.copied_bytes.saturating_add(bytes);
     }
 
+    /// Work that was not measured is taken to overlap as much as the rest did.
+    fn busy_nanos(&mut self) -> u64 {
+        let measured = self.busy.busy_nanos();
+        let share = if self.measured_nanos > 0 { measured as f64 / self.measured_nanos as f64 } else { 1.0 };
+        let busy = measured.saturating_add((self.unseen_nanos as f64 * share) as u64);
+        // Unless it waited for its work, that may have run on after the span's last call.
+        if self.sync_nanos > 0 { busy.min(self.end.nanos_since(self.start)) } else { busy }
+    }
+
     pub fn describe(&mut self, attributes: Attributes, directory: &Directory) -> Attributes {
-        let busy = self.busy.busy_nanos();
+        let (busy, is_measured) = (self.busy_nanos(), self.basis == Basis::Measured);
         let idle = self.end.nanos_since(self.start).saturating_sub(busy);
+        let coverage = self.measured_kernels as f64 / self.kernels.count.max(1) as f64;
         let only_device = self.devices.filter(|(lowest, highest)| lowest == highest);
         let device = only_device.and_then(|(id, _)| directory.device(id));
         let timing = self.timing.unwrap_or(if self.has_untimed { Timing::None } else { Timing::Host });
@@ -158,8 +193,11 @@ impl Totals {
             .known(semconv::HW_ID, device.map(|device| &device.uuid))
             .known(semconv::HW_MODEL, device.map(|device| &device.model))
             .text(semconv::TIMING_SOURCE, semconv::timing(timing))
+            .text(semconv::WORK_BASIS, semconv::basis(!is_measured))
+            .share(semconv::WORK_COVERAGE, (!is_measured).then_some(coverage))
+            .flag(semconv::COUNTS_ESTIMATED, self.basis == Basis::Estimated)
             .seconds(semconv::BUSY, busy)
-            .seconds(semconv::IDLE, (!self.has_untimed).then_some(idle))
+            .seconds(semconv::IDLE, (is_measured && !self.has_untimed).then_some(idle))
             .seconds(semconv::QUEUE_DELAY, self.queued.nanos.checked_div(self.queued.count))
             .seconds(semconv::SYNC_WAIT, self.sync_nanos)
             .count(semconv::CALLS, self.calls)

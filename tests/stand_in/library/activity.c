@@ -15,6 +15,7 @@ typedef struct {
 } Buffer;
 
 atomic_bool kind_is_enabled[KINDS];
+atomic_int switches_owed;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* Oldest first. */
 static Buffer buffers[MOST_BUFFERS];
@@ -111,8 +112,20 @@ void stand_in_hang_flushes(void) { flushes_hang = true; }
 
 unsigned stand_in_times_kernels_were_enabled(void) { return kernel_enables; }
 
+static void wait_as_cupti_12_does(void) {
+  if (replays_under_way) misuse("switching kernel records off deadlocks with a replay on another thread");
+  for (int device = 0; device < DEVICES; device++) {
+    if (device_busy_until[device] > now() + 1000000000) misuse("switching kernel records off waits for a long kernel");
+    while (device_busy_until[device] > now()) usleep(100);
+  }
+}
+
 static int set_kind(uint32_t kind, bool on) {
   if (kind != KERNEL && kind != MEMCPY && kind != PEER_MEMCPY && kind != MEMSET && kind != MEMORY) return INVALID_KIND;
+  if (kind == KERNEL && !on && kind_is_enabled[KERNEL]) {
+    if (switches_owed > 0) switches_owed--;
+    if (CUPTI_VERSION < 130000) wait_as_cupti_12_does();
+  }
   kernel_enables += on && kind == KERNEL;
   kind_is_enabled[kind] = on;
   return 0;

@@ -69,6 +69,12 @@ int cuptiGetDeviceId(const Context *context, uint32_t *id) {
   return 0;
 }
 
+int cuptiGetStreamIdEx(const Context *context, Stream *stream, uint8_t is_per_thread, uint32_t *id) {
+  TRY(context && !is_per_thread ? scripted_failure(__func__) : CUPTI_INVALID_PARAMETER);
+  *id = or_default(stream)->id;
+  return 0;
+}
+
 int cuptiFinalize(void) { misuse("cuptiFinalize stops a live graph's later launches from running"); }
 
 /* A profiler passes `stand_in_replace_clock`, which stands for its own clock. */

@@ -4,20 +4,7 @@
 #include <errno.h>
 #include <time.h>
 
-enum { MOST_NODES = 256, MOST_ALLOCATIONS = 1024, DEFAULT_STREAM = 7, LAUNCH_NANOS = 2000, BYTES_A_NANOSECOND = 64 };
-
-struct Graph {
-  Work nodes[MOST_NODES];
-  size_t node_count;
-  uint32_t id;
-  bool stays_traced;
-};
-
-struct Stream {
-  uint32_t id;
-  uint64_t busy_until;
-  Graph *capture;
-};
+enum { MOST_ALLOCATIONS = 1024, DEFAULT_STREAM = 7, LAUNCH_NANOS = 2000, BYTES_A_NANOSECOND = 64 };
 
 typedef struct {
   char *memory;
@@ -29,21 +16,33 @@ _Thread_local Context *current_context;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Context contexts[DEVICES] = {{1, 0}, {2, 1}};
 static Stream default_streams[DEVICES] = {{.id = DEFAULT_STREAM}, {.id = DEFAULT_STREAM + 1}};
-static _Atomic uint64_t device_busy_until[DEVICES];
+_Atomic uint64_t device_busy_until[DEVICES];
+atomic_int captures, replays_under_way;
 static Allocation allocations[MOST_ALLOCATIONS];
 static _Atomic uint32_t last_stream = 12, last_graph;
 
-Context *context_of(int device) { return &contexts[device]; }
+Context *context_of(int device) {
+  static atomic_bool exists[DEVICES];
+  if (!exists[device] && !atomic_exchange(&exists[device], true)) {
+    Context *before = current_context;
+    if (CUPTI_VERSION == 130001 && kind_is_enabled[KERNEL]) switches_owed = 2;
+    current_context = &contexts[device];
+    announce_resource(CONTEXT_CREATED, NULL);
+    current_context = before;
+  }
+  return &contexts[device];
+}
 
-Context *use_context(void) { return current_context ? current_context : (current_context = contexts); }
+Context *use_context(void) { return current_context ? current_context : (current_context = context_of(0)); }
 
-static Stream *or_default(Stream *stream) { return stream ? stream : &default_streams[use_context()->device]; }
+Stream *or_default(Stream *stream) { return stream ? stream : &default_streams[use_context()->device]; }
 
 /* Its allocations get no records of release. */
 int reset_device(void) {
   wait_for_device();
   announce_resource(CONTEXT_DESTROY_STARTING, NULL);
   current_context->id += DEVICES;
+  announce_resource(CONTEXT_CREATED, NULL);
   return 0;
 }
 
@@ -124,7 +123,7 @@ static void run(const Work *work, Stream *stream, const Graph *graph) {
   stream->busy_until = run.end;
   if (device_busy_until[run.context.device] < run.end) device_busy_until[run.context.device] = run.end;
   pthread_mutex_unlock(&lock);
-  record_work(work, &run, graph && graph->stays_traced);
+  record_work(work, &run, graph && switches_owed > 0);
 }
 
 int submit(Work work, Stream *stream) {
@@ -154,6 +153,7 @@ int wait_for_stream(Stream *stream) { return wait_until(or_default(stream)->busy
 int wait_for_device(void) { return wait_until(device_busy_until[use_context()->device]); }
 
 int begin_capture(Stream *stream) {
+  captures++;
   stream->capture = calloc(1, sizeof(Graph));
   return 0;
 }
@@ -161,18 +161,20 @@ int begin_capture(Stream *stream) {
 int end_capture(Stream *stream, Graph **graph) {
   *graph = stream->capture;
   stream->capture = NULL;
+  captures--;
   return 0;
 }
 
 int instantiate(Graph **executable, Graph *graph) {
   *executable = memcpy(malloc(sizeof *graph), graph, sizeof *graph);
   (*executable)->id = ++last_graph;
-  (*executable)->stays_traced = CUPTI_VERSION == 130001 && kind_is_enabled[KERNEL];
   return 0;
 }
 
 int launch_graph(Graph *executable, Stream *stream) {
-  for (size_t node = 0; node < executable->node_count; node++)
-    run(&executable->nodes[node], or_default(stream), executable);
+  size_t count = executable->node_count - (executable->is_conditional && executable->replays++ % 2);
+  replays_under_way++;
+  for (size_t node = 0; node < count; node++) run(&executable->nodes[node], or_default(stream), executable);
+  replays_under_way--;
   return 0;
 }

@@ -51,6 +51,21 @@ int cuCtxGetCurrent(Context **context) { return *context = current_context, 0; }
 
 int cuCtxSetCurrent(Context *context) { return current_context = context, 0; }
 
+static _Thread_local Context *pushed_over;
+
+int cuCtxPushCurrent_v2(Context *context) { return pushed_over = current_context, current_context = context, 0; }
+
+int cuCtxPopCurrent_v2(Context **context) { return *context = current_context, current_context = pushed_over, 0; }
+
+int cuDevicePrimaryCtxReset_v2(int device) { return CALL(DRIVER, cuDevicePrimaryCtxReset_v2, reset_device(), device); }
+
+/* Its memory type and its device, and nothing else. */
+int cuPointerGetAttributes(unsigned count, const int *attributes, unsigned **answers, const void *memory) {
+  if (count != 2 || attributes[0] != 2 || attributes[1] != 9) return INVALID_VALUE;
+  *answers[0] = memory_kind(memory) - PAGEABLE, *answers[1] = 0;
+  return 0;
+}
+
 int cuCtxSynchronize(void) { return CALL(DRIVER, cuCtxSynchronize, wait_for_device(), 0); }
 
 int cuModuleLoadData(void **module, const void *image) {
@@ -117,7 +132,7 @@ int cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned gr
   }
   bool is_valid = !extra && block_x * block_y * block_z <= MOST_THREADS_IN_A_BLOCK;
   return LAUNCH_CALL(DRIVER, cuLaunchKernel, kernel->symbol, is_valid ? submit(work, stream) : INVALID_VALUE,
-                     WORD(kernel));
+                     WORD(kernel), grid_x | (uint64_t)grid_y << 32, grid_z);
 }
 
 int cuStreamCreate(Stream **stream, unsigned flags) {
@@ -156,4 +171,3 @@ int cuDevicePrimaryCtxRelease_v2(void) { return 0; }
 int cuModuleUnload(void) { return 0; }
 int cuStreamDestroy_v2(void) { return 0; }
 int cuGraphDestroy(void) { return 0; }
-int cuGraphExecDestroy(void) { return 0; }

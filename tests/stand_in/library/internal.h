@@ -32,7 +32,8 @@ int refusal(const char *function);
   X(cuCtxSynchronize) X(cuModuleLoadData) X(cuMemAlloc_v2) X(cuMemHostAlloc) X(cuMemFree_v2) X(cuMemcpyAsync) \
   X(cuMemcpyHtoDAsync_v2) X(cuMemcpyDtoHAsync_v2) X(cuMemcpyDtoDAsync_v2) X(cuMemcpyPeer) X(cuMemsetD8Async) \
   X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamBeginCapture_v2) \
-  X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuProfilerStart) X(cuProfilerStop)
+  X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuProfilerStart) X(cuProfilerStop) \
+  X(cuGraphExecUpdate_v2) X(cuGraphExecDestroy) X(cuDevicePrimaryCtxReset_v2)
 #define RUNTIME_FUNCTIONS(X) \
   X(cudaGetDevice_v3020) X(cudaSetDevice_v3020) X(cudaDeviceReset_v3020) X(cudaDeviceSynchronize_v3020) \
   X(cudaMalloc_v3020) X(cudaMallocHost_v3020) X(cudaFree_v3020) X(cudaMemcpy_v3020) X(cudaMemcpyAsync_v3020) \
@@ -45,7 +46,7 @@ int refusal(const char *function);
 enum { NO_DRIVER_FUNCTION, DRIVER_FUNCTIONS(AS_ID) };
 enum { NO_RUNTIME_FUNCTION, RUNTIME_FUNCTIONS(AS_ID) };
 enum { DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6 };
-enum { CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPH_NODE_CREATED = 13 };
+enum { CONTEXT_CREATED = 1, CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPH_NODE_CREATED = 13 };
 
 typedef struct {
   uint32_t domain, id;
@@ -105,6 +106,26 @@ typedef struct {
   uint64_t start, end;
 } Run;
 
+enum { MOST_NODES = 256 };
+
+struct Graph {
+  Work nodes[MOST_NODES];
+  size_t node_count;
+  uint32_t id;
+  /* If set, the last node runs only in every second replay. */
+  bool is_conditional;
+  unsigned replays;
+};
+
+struct Stream {
+  uint32_t id;
+  _Atomic uint64_t busy_until;
+  Graph *capture;
+};
+
+extern _Atomic uint64_t device_busy_until[DEVICES];
+extern atomic_int captures, replays_under_way;
+Stream *or_default(Stream *stream);
 /* Null until the thread has used a device. */
 extern _Thread_local Context *current_context;
 Context *context_of(int device);
@@ -127,6 +148,8 @@ int launch_graph(Graph *executable, Stream *stream);
 /* activity.c */
 
 extern atomic_bool kind_is_enabled[KINDS];
+/* On 13.0, if kernel records are on when a context is made, its graphs are traced until they have gone off twice. */
+extern atomic_int switches_owed;
 /* Copies the record into the calling thread's buffer. It counts as unfinished until `finish`. */
 void place_record(const uint8_t *record, uint64_t finish);
 
@@ -158,6 +181,7 @@ int cuStreamBeginCapture_v2(Stream *stream, int mode);
 int cuStreamEndCapture(Stream *stream, Graph **graph);
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags);
 int cuGraphLaunch(Graph *executable, Stream *stream);
+int cuDevicePrimaryCtxReset_v2(int device);
 int cuProfilerStart(void);
 int cuProfilerStop(void);
 /* After a device fault, only a forced flush returns anything. */

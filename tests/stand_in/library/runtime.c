@@ -12,7 +12,7 @@ int cudaSetDevice(int device) {
   return CALL(RUNTIME, cudaSetDevice_v3020, (current_context = context_of(device), 0), PADDED(device));
 }
 
-int cudaDeviceReset(void) { return CALL(RUNTIME, cudaDeviceReset_v3020, reset_device(), 0); }
+int cudaDeviceReset(void) { return CALL(RUNTIME, cudaDeviceReset_v3020, cuDevicePrimaryCtxReset_v2(0), 0); }
 
 int cudaDeviceSynchronize(void) { return CALL(RUNTIME, cudaDeviceSynchronize_v3020, cuCtxSynchronize(), 0); }
 
@@ -64,7 +64,8 @@ static int launch(Kernel *kernel, dim3 grid, dim3 block, void **arguments, size_
 
 int cudaLaunchKernel(Kernel *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes, Stream *stream) {
   return LAUNCH_CALL(RUNTIME, cudaLaunchKernel_v7000, kernel->symbol,
-                     launch(kernel, grid, block, arguments, shared_bytes, stream), WORD(kernel));
+                     launch(kernel, grid, block, arguments, shared_bytes, stream), WORD(kernel),
+                     grid.x | (uint64_t)grid.y << 32, grid.z);
 }
 
 int stand_in_launch(Kernel *kernel) {

@@ -6,7 +6,9 @@ use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequ
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
-use opentelemetry_proto::tonic::metrics::v1::{AggregationTemporality, HistogramDataPoint, number_data_point};
+use opentelemetry_proto::tonic::metrics::v1::{
+    AggregationTemporality, HistogramDataPoint, NumberDataPoint, number_data_point,
+};
 use opentelemetry_proto::tonic::trace::v1::Span;
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -158,6 +160,13 @@ pub struct Metrics {
     pub histogram_points: Vec<HistogramDataPoint>,
 }
 
+fn number(point: &NumberDataPoint) -> f64 {
+    match point.value.unwrap() {
+        number_data_point::Value::AsDouble(value) => value,
+        number_data_point::Value::AsInt(value) => value as f64,
+    }
+}
+
 impl Metrics {
     pub fn new(requests: &[ExportMetricsServiceRequest]) -> Self {
         let mut metrics = Self::default();
@@ -170,13 +179,13 @@ impl Metrics {
                     *total = value + if temporality == AggregationTemporality::Delta as i32 { *total } else { 0.0 };
                 };
                 match metric.data.as_ref().unwrap() {
-                    Data::Sum(sum) => sum.data_points.iter().for_each(|point| {
-                        let value = match point.value.unwrap() {
-                            number_data_point::Value::AsDouble(value) => value,
-                            number_data_point::Value::AsInt(value) => value as f64,
-                        };
-                        note(&point.attributes, sum.aggregation_temporality, value);
-                    }),
+                    Data::Sum(sum) => sum
+                        .data_points
+                        .iter()
+                        .for_each(|point| note(&point.attributes, sum.aggregation_temporality, number(point))),
+                    Data::Gauge(gauge) => {
+                        gauge.data_points.iter().for_each(|point| note(&point.attributes, 0, number(point)));
+                    }
                     Data::Histogram(histogram) => histogram.data_points.iter().for_each(|point| {
                         note(&point.attributes, histogram.aggregation_temporality, point.count as f64);
                         metrics.histogram_points.push(point.clone());

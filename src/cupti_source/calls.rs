@@ -1,0 +1,268 @@
+//! Turns the entry and exit of each API call into one event. In the steady state nothing here allocates or does I/O.
+
+use std::cell::RefCell;
+use std::sync::atomic::Ordering;
+
+use super::abi::{self, CallbackData};
+use super::callbacks::Hooks;
+use super::catalog::{Function, Role};
+use super::cuda::{Handle, NOT_READY};
+use super::inbox::{Inbox, NAMES};
+use super::pacer::{Decision, Launching};
+use super::profiler::activity;
+use super::replay_timer::Started;
+use super::switch::{self, State};
+use super::{collection, decode, driver, faults, thread_context};
+use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, Event, NameId, Site, Time};
+use crate::governor::Need;
+
+/// One is the rule. More are calls whose exit we missed, such as one that was left by an exception.
+const MOST_OPEN_CALLS: usize = 4;
+/// What a null stream means in the functions for the per-thread default stream.
+const PER_THREAD_STREAM: Handle = 2;
+
+/// A call that has been entered, and what has been learnt during it.
+#[derive(Clone, Copy)]
+pub struct OpenCall {
+    callback: (u32, u32),
+    correlation: u32,
+    start: Time,
+    is_muted: bool,
+    records: State,
+    decision: Decision,
+    kernel: NameId,
+    variant: u32,
+    /// The executable graph, if these are the records that tell its nodes.
+    learns: Handle,
+    pub captured: bool,
+    pub module_bytes: u32,
+    bytes: u64,
+    direction: Direction,
+}
+
+struct OpenCalls {
+    /// Innermost last.
+    calls: [Option<OpenCall>; MOST_OPEN_CALLS],
+    count: usize,
+    timing: Option<Started>,
+}
+
+thread_local! {
+    static OPEN: RefCell<OpenCalls> =
+        const { RefCell::new(OpenCalls { calls: [None; MOST_OPEN_CALLS], count: 0, timing: None }) };
+}
+
+impl OpenCalls {
+    #[inline]
+    fn innermost(&mut self) -> Option<&mut OpenCall> {
+        self.calls.get_mut(self.count.wrapping_sub(1))?.as_mut()
+    }
+
+    #[inline]
+    fn push(&mut self, call: OpenCall) {
+        if self.count == MOST_OPEN_CALLS {
+            self.calls[0].filter(|lost| lost.decision.is_pinned).into_iter().for_each(|_| switch::unpin());
+            self.remove(0);
+        }
+        self.calls[self.count] = Some(call);
+        self.count += 1;
+    }
+
+    #[inline]
+    fn remove(&mut self, at: usize) {
+        if at + 1 < self.count {
+            self.calls.copy_within(at + 1..self.count, at);
+        }
+        self.count -= 1;
+    }
+}
+
+/// Adds to the call that this thread is in, if it is in one.
+pub fn during_call<T>(note: impl FnOnce(&mut OpenCall) -> T) -> Option<T> {
+    OPEN.with_borrow_mut(|open| open.innermost().map(note))
+}
+
+impl Hooks {
+    /// # Safety
+    /// `data` must be that of this function's running entry callback.
+    #[inline]
+    pub(super) unsafe fn enter(&self, callback: (u32, u32), function: &Function, data: &CallbackData) {
+        if let Role::Profiler(on) = function.role {
+            return collection::profiler_switched(on);
+        }
+        // The driver calls inside a runtime call have its correlation id, and add to it.
+        if during_call(|outer| outer.correlation) == Some(data.correlation)
+            || (function.kind == CallKind::Other && driver::is_our_thread())
+        {
+            return;
+        }
+        let (is_muted, mut decision) = (!collection::is_on(), Decision::AS_IT_COMES);
+        let (mut kernel, mut variant, mut learns, mut launching) = (NameId::UNKNOWN, 0, 0, Launching::Transfer);
+        if function.kind == CallKind::Graph && !is_muted && !data.arguments.is_null() {
+            // SAFETY: the graph is the first argument.
+            let executable = unsafe { *data.arguments } as Handle;
+            let (graph, need) = self.graphs.replayed(executable);
+            (variant, learns) = (graph.number, if need == Need::None { 0 } else { executable });
+            launching = Launching::Replay { nodes: graph.nodes, need };
+        }
+        if let Some(pacer) = self.pacer.as_ref().filter(|_| function.kind.launches_work() && !is_muted) {
+            if function.kind == CallKind::Kernel {
+                // SAFETY: CUPTI sets the symbol for launches only, to null or a C string.
+                kernel = unsafe { NAMES.intern_c(data.symbol) };
+                launching = Launching::Kernel(kernel);
+            }
+            let (parent, step) = thread_context::current();
+            decision = pacer.decide(self, launching, parent, step);
+        }
+        let call = OpenCall {
+            callback,
+            correlation: data.correlation,
+            start: Time::now(),
+            is_muted,
+            records: State::now(),
+            decision,
+            kernel,
+            variant,
+            learns,
+            captured: false,
+            module_bytes: 0,
+            bytes: 0,
+            direction: Direction::Unknown,
+        };
+        OPEN.with_borrow_mut(|open| open.push(call));
+    }
+
+    /// # Safety
+    /// `data` must be that of this function's running exit callback, and `code` its result.
+    #[inline]
+    pub(super) unsafe fn exit(&self, callback: (u32, u32), function: &Function, code: u32, data: &CallbackData) {
+        let arguments = function.arguments.filter(|_| !data.arguments.is_null());
+        // SAFETY: the catalog chose the reader by this function's name.
+        let read = arguments.map(|arguments| unsafe { arguments.read(data.arguments, code == 0) });
+        let mut lacks_direction = false;
+        let finished = OPEN.with_borrow_mut(|open| {
+            let is_it = |call: &Option<OpenCall>| call.as_ref().is_some_and(|it| it.correlation == data.correlation);
+            let at = open.calls[..open.count].iter().rposition(is_it)?;
+            let call = open.calls[at].as_mut()?;
+            if let Some((bytes, direction)) = read {
+                call.bytes = bytes;
+                call.direction = if direction == Direction::Unknown { call.direction } else { direction };
+                lacks_direction = call.direction == Direction::Unknown && !call.records.is_on() && !call.is_muted;
+            }
+            (call.callback == callback).then_some(*call).inspect(|_| open.remove(at))
+        });
+        let cuda = self.cuda.as_ref().filter(|_| lacks_direction && code == 0);
+        // SAFETY: as above.
+        let direction = cuda.zip(arguments).and_then(|(cuda, it)| unsafe { it.ask_direction(cuda, data.arguments) });
+        match finished {
+            Some(mut call) => {
+                call.direction = direction.unwrap_or(call.direction);
+                // SAFETY: passed on from the callback.
+                unsafe { self.post(&call, function, code, data) }
+            }
+            None => _ = direction.map(|direction| during_call(|call| call.direction = direction)),
+        }
+    }
+
+    #[inline]
+    unsafe fn post(&self, call: &OpenCall, function: &Function, code: u32, data: &CallbackData) {
+        let (end, inbox, correlation) = (Time::now(), Inbox::get(), CorrelationId(data.correlation));
+        let is_steady = call.records == State::now();
+        if call.decision.is_pinned {
+            switch::unpin();
+        }
+        if call.is_muted {
+            if function.kind.launches_work() && !(is_steady && call.records.is_off()) {
+                inbox.post(Event::Muted { correlation });
+            }
+            return;
+        }
+        let is_recorded = is_steady && call.records.is_on() && !activity::is_handed_over();
+        let (mut kernel, mut variant) = (NameId::UNKNOWN, call.variant);
+        match function.kind {
+            // SAFETY: the symbol is null or a C string, and the catalog chose the reader by this function's name.
+            CallKind::Kernel if code == 0 => unsafe {
+                kernel = if call.kernel == NameId::UNKNOWN { NAMES.intern_c(data.symbol) } else { call.kernel };
+                variant = function.grid.blocks(data.arguments);
+            },
+            CallKind::Graph if code == 0 && is_recorded && call.learns != 0 && !call.captured => {
+                self.graphs.recorded(call.learns, call.variant);
+            }
+            CallKind::Synchronize => self.pacer.iter().for_each(|pacer| pacer.note_wait()),
+            _ => {}
+        }
+        let error = if call.callback.0 == abi::CB_DOMAIN_RUNTIME_API { CudaError::Runtime } else { CudaError::Driver };
+        let error = (code != 0 && code != NOT_READY).then(|| error(code.try_into().unwrap_or(u16::MAX)));
+        let (parent, step) = thread_context::current();
+        inbox.post(Event::Call(Call {
+            start: call.start,
+            end,
+            correlation,
+            thread: inbox.thread(),
+            // SAFETY: passed on from the callback.
+            device: unsafe { self.device(data) },
+            function: function.name,
+            kind: function.kind,
+            error,
+            kernel,
+            variant,
+            bytes: call.bytes,
+            direction: call.direction,
+            module_bytes: call.module_bytes,
+            captured: call.captured && function.kind != CallKind::Other,
+            weight: if is_recorded { call.decision.weight } else { 0.0 },
+            parent,
+            step,
+        }));
+        error.and_then(CudaError::fault).into_iter().for_each(faults::report);
+    }
+
+    /// # Safety
+    /// `data` must be that of the running entry callback of `cuGraphLaunch`.
+    pub(super) unsafe fn start_timing(&self, is_per_thread: bool, data: &CallbackData) -> Option<()> {
+        let is_wanted = during_call(|call| call.decision.is_timed_whole && call.records.is_off())?;
+        let cuda =
+            self.cuda.as_ref().filter(|_| is_wanted && !activity::is_handed_over() && !data.context.is_null())?;
+        // SAFETY: the stream is the second argument, and the callback's context is current.
+        let started = unsafe { self.timer.start(cuda, data.context, stream(is_per_thread, data)) };
+        OPEN.with_borrow_mut(|open| open.timing = started);
+        Some(())
+    }
+
+    /// # Safety
+    /// `data` must be that of the running exit callback of `cuGraphLaunch`, and `code` its result.
+    pub(super) unsafe fn finish_timing(&self, is_per_thread: bool, code: u32, data: &CallbackData) -> Option<()> {
+        let started = OPEN.with_borrow_mut(|open| open.timing.take())?;
+        // SAFETY: the launch has just returned, and the context and stream are its own.
+        unsafe {
+            let replay = (code == 0).then(|| {
+                let stream = self.cupti.stream_id(data.context, stream(is_per_thread, data)).unwrap_or(0);
+                (CorrelationId(data.correlation), Site { device: self.device(data), stream, graph: 0 })
+            });
+            self.timer.finish(self.cuda.as_ref()?, started, replay);
+        }
+        Some(())
+    }
+
+    #[inline]
+    unsafe fn device(&self, data: &CallbackData) -> DeviceId {
+        let (context, slot) =
+            (u64::from(data.context_id), &self.devices[data.context_id as usize % self.devices.len()]);
+        let mut known = slot.load(Ordering::Relaxed);
+        if known >> 8 != context && !data.context.is_null() {
+            // SAFETY: the context is the running callback's.
+            let device = decode::device(unsafe { self.cupti.device_id(data.context) }.unwrap_or(0));
+            known = context << 8 | u64::from(device.0);
+            slot.store(known, Ordering::Relaxed);
+        }
+        DeviceId(known as u8)
+    }
+}
+
+unsafe fn stream(is_per_thread: bool, data: &CallbackData) -> Handle {
+    // SAFETY: the caller's `cuGraphLaunch` has the stream as its second argument.
+    match unsafe { *data.arguments.add(1) } {
+        0 if is_per_thread => PER_THREAD_STREAM,
+        stream => stream as Handle,
+    }
+}

@@ -1,0 +1,122 @@
+//! The program's executable graphs: a number for each version, its size, and whether its nodes have been recorded.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use foldhash::HashMap;
+
+use super::cuda::{Cuda, Handle, answer, ask};
+use super::inbox::Inbox;
+use crate::event::{Event, Graph};
+use crate::governor::Need;
+
+const MOST_GRAPHS: usize = 1 << 16;
+/// For a graph that we could not look into.
+const ASSUMED_NODES: u32 = 100;
+const CHILD_GRAPH_NODE: u32 = 4;
+const CONDITIONAL_NODE: u32 = 13;
+const DEVICE_LAUNCH: u64 = 4;
+const DEEPEST_CHILD: u32 = 16;
+
+struct Entry {
+    graph: Graph,
+    /// No replay has been made since it was instantiated or changed.
+    is_new: bool,
+    need: Need,
+}
+
+#[derive(Default)]
+struct Table {
+    entries: HashMap<Handle, Entry>,
+    numbered: u32,
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    table: Mutex<Table>,
+    /// Once one graph may be launched from the device, any other may be the one that does it.
+    has_device_launches: AtomicBool,
+}
+
+impl Entry {
+    fn new(nodes: u32, is_dynamic: bool) -> Self {
+        Self { graph: Graph { number: 0, replaces: 0, nodes, is_dynamic }, is_new: true, need: Need::Always }
+    }
+}
+
+impl Graphs {
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// `executable` must have just been instantiated from `graph`, on this thread.
+    pub unsafe fn instantiated(&self, cuda: Option<&Cuda>, executable: Handle, graph: Handle) {
+        // SAFETY: both handles are alive.
+        let (flags, size) = cuda.map_or((0, None), |cuda| unsafe {
+            (answer(|flags| (cuda.cuGraphExecGetFlags)(executable, flags)).unwrap_or(0), measure(cuda, graph, 0))
+        });
+        self.has_device_launches.fetch_or(flags & DEVICE_LAUNCH != 0, Ordering::Relaxed);
+        let (nodes, is_dynamic) = size.unwrap_or((ASSUMED_NODES, false));
+        self.destroyed(executable);
+        self.table().entries.insert(executable, Entry::new(nodes, is_dynamic));
+    }
+
+    pub fn changed(&self, executable: Handle) {
+        if let Some(entry) = self.table().entries.get_mut(&executable) {
+            entry.is_new = true;
+            entry.need = if entry.need == Need::Always { Need::Always } else { Need::IfAffordable };
+        }
+    }
+
+    pub fn destroyed(&self, executable: Handle) {
+        let mut table = self.table();
+        if let Some(entry) = table.entries.remove(&executable).filter(|entry| entry.graph.number != 0) {
+            Inbox::get().post(Event::GraphDestroyed { number: entry.graph.number });
+        } else if table.entries.len() >= MOST_GRAPHS {
+            table.entries.clear();
+        }
+    }
+
+    /// The version that is about to be replayed. The pipeline is told of it if it is new.
+    pub fn replayed(&self, executable: Handle) -> (Graph, Need) {
+        let Table { entries, numbered } = &mut *self.table();
+        let Entry { graph, is_new, need } =
+            entries.entry(executable).or_insert_with(|| Entry::new(ASSUMED_NODES, false));
+        let is_dynamic = graph.is_dynamic || self.has_device_launches.load(Ordering::Relaxed);
+        if std::mem::take(is_new) || is_dynamic != graph.is_dynamic {
+            *numbered = numbered.wrapping_add(1).max(1);
+            *graph = Graph { number: *numbered, replaces: graph.number, nodes: graph.nodes, is_dynamic };
+            Inbox::get().post(Event::Graph(*graph));
+        }
+        (*graph, *need)
+    }
+
+    /// A replay of this version got all its records.
+    pub fn recorded(&self, executable: Handle, number: u32) {
+        let mut table = self.table();
+        let entry = table.entries.get_mut(&executable).filter(|entry| entry.graph.number == number && !entry.is_new);
+        entry.into_iter().for_each(|entry| entry.need = Need::None);
+    }
+}
+
+/// The graph's nodes with its children's, and whether any is conditional.
+unsafe fn measure(cuda: &Cuda, graph: Handle, depth: u32) -> Option<(u32, bool)> {
+    // SAFETY: the graph is alive, and so are its nodes. The list has the room that the driver is told of.
+    unsafe {
+        let mut count = answer(|count| (cuda.cuGraphGetNodes)(graph, std::ptr::null_mut(), count)).ok()?;
+        let mut nodes = vec![0; count];
+        if count > 0 {
+            ask(|| (cuda.cuGraphGetNodes)(graph, nodes.as_mut_ptr(), &mut count)).ok()?;
+        }
+        nodes.into_iter().take(count).try_fold((0_u32, false), |(total, is_dynamic), node| {
+            let (size, is_conditional) = match answer(|kind| (cuda.cuGraphNodeGetType)(node, kind)).ok()? {
+                CHILD_GRAPH_NODE if depth < DEEPEST_CHILD => {
+                    measure(cuda, answer(|child| (cuda.cuGraphChildGraphNodeGetGraph)(node, child)).ok()?, depth + 1)?
+                }
+                kind => (1, kind == CONDITIONAL_NODE),
+            };
+            Some((total.saturating_add(size), is_dynamic || is_conditional))
+        })
+    }
+}

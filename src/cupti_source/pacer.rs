@@ -1,0 +1,118 @@
+//! Puts the governor's choices into effect at the entry of each launch, under `auto`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use super::callbacks::Hooks;
+use super::switch::{self, State};
+use crate::event::{NameId, Parent, StepId};
+use crate::governor::{Choice, Chooser, Governor, Need, Offer};
+
+/// What is about to be launched.
+pub enum Launching {
+    Kernel(NameId),
+    Replay { nodes: u32, need: Need },
+    Transfer,
+}
+
+#[derive(Clone, Copy)]
+pub struct Decision {
+    /// Holds only if the records stay on for the whole call.
+    pub weight: f32,
+    pub is_timed_whole: bool,
+    /// `switch::unpin` is owed.
+    pub is_pinned: bool,
+}
+
+impl Decision {
+    pub const AS_IT_COMES: Self = Self { weight: 1.0, is_timed_whole: false, is_pinned: false };
+}
+
+struct Choosing {
+    chooser: Chooser,
+    /// The span and step of the latest launch.
+    scope: ([u8; 8], StepId),
+    /// A bit for each kernel that has been recorded.
+    known: Box<[u64]>,
+}
+
+pub struct Pacer {
+    choosing: Mutex<Choosing>,
+    has_waited: AtomicBool,
+    charged: AtomicU64,
+    credit: AtomicI64,
+}
+
+impl Pacer {
+    pub fn new(seed: u64) -> Self {
+        let known = vec![0; NameId::LIMIT as usize / 64].into();
+        let choosing = Mutex::new(Choosing { chooser: Chooser::new(seed), scope: Default::default(), known });
+        Self { choosing, has_waited: AtomicBool::new(false), charged: AtomicU64::new(0), credit: AtomicI64::new(0) }
+    }
+
+    /// For the worker: tells the governor what only we know, and takes its plan.
+    pub fn consult(&self, governor: &mut Governor) {
+        let (switches, nanos) = switch::take_costs();
+        governor.observe_switches(switches, nanos);
+        governor.charge(self.charged.swap(0, Relaxed));
+        let plan = governor.plan();
+        self.credit.store(governor.credit(), Relaxed);
+        self.choosing.lock().unwrap_or_else(PoisonError::into_inner).chooser.adopt(plan);
+    }
+
+    /// Counts a cost that is not the records' against the budget. Fewer launches are recorded to make up for it.
+    pub fn charge(&self, cost: Duration) {
+        self.charged.fetch_add(cost.as_nanos() as u64, Relaxed);
+    }
+
+    /// Whether earlier costs have been made up for.
+    pub fn is_within_budget(&self) -> bool {
+        self.credit.load(Relaxed) > self.charged.load(Relaxed) as i64
+    }
+
+    /// The program has waited for the GPU, so its next launch probably starts a step.
+    #[inline]
+    pub fn note_wait(&self) {
+        self.has_waited.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn decide(&self, hooks: &Hooks, launching: Launching, parent: Option<Parent>, step: StepId) -> Decision {
+        let is_pinned = matches!(launching, Launching::Replay { need: Need::Always, .. });
+        if is_pinned {
+            switch::pin(hooks);
+        }
+        // While another thread chooses, this launch takes the records as they are.
+        let Ok(mut choosing) = self.choosing.try_lock() else {
+            let is_timed_whole = matches!(launching, Launching::Replay { .. });
+            return Decision { is_pinned, is_timed_whole, ..Decision::AS_IT_COMES };
+        };
+        let scope = (parent.map_or([0; 8], |parent| parent.span_id), step);
+        let has_waited = self.has_waited.load(Relaxed) && self.has_waited.swap(false, Relaxed);
+        let starts_step = std::mem::replace(&mut choosing.scope, scope) != scope || has_waited;
+        let request = parent.filter(Parent::is_sampled).map(|parent| {
+            let id = u128::from_be_bytes(parent.trace_id);
+            (id >> 64) as u64 ^ id as u64
+        });
+        let bit = |name: NameId| (name.0 as usize / 64, 1 << (name.0 % 64));
+        let (nodes, need) = match launching {
+            Launching::Kernel(name) if choosing.known[bit(name).0] & bit(name).1 == 0 => (None, Need::IfAffordable),
+            Launching::Kernel(_) | Launching::Transfer => (None, Need::None),
+            Launching::Replay { nodes, need } => (Some(nodes), need),
+        };
+        let choice = choosing.chooser.choose(Offer { nodes, request, starts_step, need });
+        if let (Launching::Kernel(name), Need::IfAffordable, Choice::Record(_)) = (launching, need, choice) {
+            choosing.known[bit(name).0] |= bit(name).1;
+        }
+        let is_timed_whole = nodes.is_some() && choosing.chooser.times_replay();
+        drop(choosing);
+        match choice {
+            Choice::Record(_) if !State::now().is_on() => switch::steer(hooks, true),
+            Choice::Skip if !State::now().is_off() => switch::steer(hooks, false),
+            _ => {}
+        }
+        Decision { weight: if let Choice::Record(weight) = choice { weight } else { 1.0 }, is_timed_whole, is_pinned }
+    }
+}

@@ -1,0 +1,69 @@
+//! Keeps the program's threads out of the driver for a moment. Only releases of CUPTI before 13.0 need it.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use super::LONGEST_SWITCH;
+
+/// For calls that are under way. One that takes longer is waiting for the GPU, perhaps for good.
+pub const LONGEST_WAIT: Duration = Duration::from_millis(3);
+
+static IS_CLOSED: AtomicBool = AtomicBool::new(false);
+static INSIDE: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+}
+
+#[inline]
+pub fn enter() {
+    if DEPTH.replace(DEPTH.get() + 1) > 0 {
+        return;
+    }
+    INSIDE.fetch_add(1, SeqCst);
+    let mut is_patient = true;
+    while is_patient && IS_CLOSED.load(SeqCst) {
+        INSIDE.fetch_sub(1, SeqCst);
+        is_patient = wait_until(LONGEST_SWITCH, || !IS_CLOSED.load(SeqCst));
+        INSIDE.fetch_add(1, SeqCst);
+    }
+}
+
+#[inline]
+pub fn leave() {
+    if DEPTH.replace(DEPTH.get().saturating_sub(1)) == 1 {
+        INSIDE.fetch_sub(1, SeqCst);
+    }
+}
+
+/// While it lives, only its own thread's calls pass.
+pub struct Closed(());
+
+/// `None` if some call did not return in time.
+pub fn close() -> Option<Closed> {
+    let own = u32::from(DEPTH.replace(DEPTH.get() + 1) > 0);
+    IS_CLOSED.store(true, SeqCst);
+    Some(Closed(())).filter(|_| wait_until(LONGEST_WAIT, || INSIDE.load(SeqCst) <= own))
+}
+
+impl Drop for Closed {
+    fn drop(&mut self) {
+        IS_CLOSED.store(false, SeqCst);
+        DEPTH.set(DEPTH.get().saturating_sub(1));
+    }
+}
+
+/// Most waits are over before a sleep would be.
+pub fn wait_until(longest: Duration, mut is_done: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while !is_done() {
+        match began.elapsed() {
+            waited if waited >= longest => return false,
+            waited if waited < Duration::from_millis(1) => std::thread::yield_now(),
+            _ => std::thread::sleep(Duration::from_micros(50)),
+        }
+    }
+    true
+}

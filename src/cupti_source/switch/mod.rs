@@ -1,0 +1,187 @@
+//! The one switch for kernel, copy and memset records.
+//!
+//! The control thread says whether they may be on at all. Within that, launching threads steer them as the governor
+//! chooses, and whoever needs them off for a while, as PC sampling does, takes a [`Hold`].
+
+pub mod gate;
+pub mod idle;
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::abi;
+use super::callbacks::Hooks;
+use super::error::SourceError;
+use super::health::{self, Health};
+use super::library::VERSION_13;
+use super::profiler::activity;
+
+/// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
+const WORK_RECORDS: [u32; 4] = [
+    abi::ACTIVITY_KIND_CONCURRENT_KERNEL,
+    abi::ACTIVITY_KIND_MEMCPY,
+    abi::ACTIVITY_KIND_MEMCPY2,
+    abi::ACTIVITY_KIND_MEMSET,
+];
+/// After a switch that had to be given up, none is tried for this many times as long as that took.
+const BACKOFF: u32 = 100;
+
+static STATE: AtomicU32 = AtomicU32::new(0);
+static RULES: Mutex<Rules> = Mutex::new(Rules { is_allowed: false, holds: 0, retry_at: None });
+/// Launches under way that must not lose their records.
+static PINS: AtomicU32 = AtomicU32::new(0);
+static SWITCHES: AtomicU64 = AtomicU64::new(0);
+static NANOS: AtomicU64 = AtomicU64::new(0);
+
+/// A call has all its records if this is on, and the same when it returns. One that overlaps a switch may have some.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct State(u32);
+
+impl State {
+    const ON: u32 = 1;
+    const CHANGING: u32 = 2;
+
+    #[inline]
+    pub fn now() -> Self {
+        Self(STATE.load(Acquire))
+    }
+
+    #[inline]
+    pub fn is_on(self) -> bool {
+        self.0 & (Self::ON | Self::CHANGING) == Self::ON
+    }
+
+    #[inline]
+    pub fn is_off(self) -> bool {
+        self.0 & (Self::ON | Self::CHANGING) == 0
+    }
+
+    fn become_(flags: u32) {
+        STATE.store((STATE.load(Relaxed) | Self::ON | Self::CHANGING).wrapping_add(1) | flags, Release);
+    }
+}
+
+struct Rules {
+    is_allowed: bool,
+    holds: u32,
+    retry_at: Option<Instant>,
+}
+
+fn rules() -> MutexGuard<'static, Rules> {
+    RULES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For the control thread. Before CUPTI 13 records may stay on for now, and `settle` tries again.
+pub fn allow(hooks: &Hooks, is_allowed: bool) -> Result<(), SourceError> {
+    let mut rules = rules();
+    (rules.is_allowed, rules.retry_at) = (is_allowed, None);
+    let on = is_allowed && rules.holds == 0;
+    rules.set(hooks, on)
+}
+
+/// For the control thread: makes a switch that had to be put off.
+pub fn settle(hooks: &Hooks) -> Result<(), SourceError> {
+    let mut rules = rules();
+    let is_unwanted = !rules.is_allowed || rules.holds > 0;
+    if is_unwanted || hooks.pacer.is_none() { rules.set(hooks, !is_unwanted) } else { Ok(()) }
+}
+
+/// The records are no longer ours, even if they could not be switched off.
+pub fn give_up(hooks: &Hooks) {
+    _ = allow(hooks, false);
+    let _rules = rules();
+    State::become_(0);
+}
+
+/// For a thread that is about to launch. It does not wait for another's switch.
+#[cold]
+pub fn steer(hooks: &Hooks, on: bool) {
+    if let Ok(mut rules) = RULES.try_lock()
+        && (on || PINS.load(Acquire) == 0)
+    {
+        rules.steer(hooks, on);
+    }
+}
+
+/// Switches records on if they may be, and keeps launching threads from switching them off until `unpin`.
+pub fn pin(hooks: &Hooks) {
+    let mut rules = rules();
+    PINS.fetch_add(1, AcqRel);
+    rules.steer(hooks, true);
+}
+
+pub fn unpin() {
+    PINS.fetch_sub(1, AcqRel);
+}
+
+/// Keeps the records off until it is dropped. Launches are still counted, and their times estimated.
+pub struct Hold(());
+
+impl Hold {
+    /// `None` if they cannot be switched off just now.
+    pub fn take(hooks: &Hooks) -> Option<Self> {
+        let mut rules = rules();
+        rules.set(hooks, false).ok().filter(|()| State::now().is_off())?;
+        rules.holds += 1;
+        Some(Self(()))
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        rules().holds -= 1;
+    }
+}
+
+/// The switches that launching threads have made since this was last asked, and the nanoseconds that they took.
+pub fn take_costs() -> (u64, u64) {
+    (SWITCHES.swap(0, Relaxed), NANOS.swap(0, Relaxed))
+}
+
+impl Rules {
+    fn steer(&mut self, hooks: &Hooks, on: bool) {
+        let (began, before) = (Instant::now(), State::now());
+        if self.is_allowed && self.holds == 0 && before.is_on() != on && self.retry_at.is_none_or(|at| at <= began) {
+            self.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
+            SWITCHES.fetch_add((State::now() != before).into(), Relaxed);
+            NANOS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        }
+    }
+
+    fn set(&mut self, hooks: &Hooks, on: bool) -> Result<(), SourceError> {
+        let began = Instant::now();
+        if State::now().is_on() == on || self.retry_at.is_some_and(|at| began < at) {
+            return Ok(());
+        }
+        // Before 13.0, switching off deadlocks with a launch on another thread, and waits for the GPU to be idle.
+        let mut closed = None;
+        if hooks.cupti.version < VERSION_13 {
+            closed = gate::close().filter(|_| on || idle::wait(hooks, self.is_allowed));
+            if closed.is_none() {
+                let wasted = began.elapsed();
+                self.retry_at = Some(began + if wasted > gate::LONGEST_WAIT { wasted * BACKOFF } else { wasted * 2 });
+                return Ok(());
+            }
+        }
+        State::become_(State::CHANGING);
+        // On 13.0, records that were on when a context was made stay on for its graphs until they go off a second time.
+        let is_sticky = !on && (VERSION_13..VERSION_13 + 500).contains(&hooks.cupti.version);
+        let steps = if is_sticky { &[false, true, false][..] } else { &[on] };
+        let result = steps.iter().try_for_each(|&on| set_kinds(hooks, on));
+        // After a failure some may be on, which is what giving CUPTI up must assume.
+        State::become_(if on || result.is_err() { State::ON } else { 0 });
+        drop(closed);
+        result
+    }
+}
+
+fn set_kinds(hooks: &Hooks, on: bool) -> Result<(), SourceError> {
+    // A profiler that has waited too long for us has gone ahead.
+    let is_ours = |kind: &u32| !(activity::is_handed_over() && activity::has_enabled(*kind));
+    WORK_RECORDS.into_iter().filter(is_ours).try_for_each(|kind| hooks.cupti.set_records(kind, on))
+}
+
+/// How long the program's threads wait for a switch that is stuck inside CUPTI.
+const LONGEST_SWITCH: Duration = Duration::from_secs(1);

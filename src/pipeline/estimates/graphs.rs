@@ -1,0 +1,113 @@
+//! What one replay of each graph runs, as learnt from the replays that were recorded.
+
+use foldhash::HashMap;
+
+use super::tally::Tally;
+use super::{Part, What};
+use crate::event::{Graph, Op};
+use crate::pipeline::directory::Directory;
+
+/// The source forgets graphs at the same number.
+const MOST_GRAPHS: usize = 1 << 16;
+
+struct Line {
+    what: What,
+    /// Its count, bytes and nanoseconds in a replay.
+    tallies: [Tally; 3],
+    /// The same in the replay that is being learnt from.
+    latest: [u64; 3],
+}
+
+#[derive(Default)]
+pub struct Template {
+    graph: Graph,
+    lines: Vec<Line>,
+    places: HashMap<What, usize>,
+    /// CUPTI's id.
+    pub id: u32,
+    /// A replay of this very version was recorded.
+    is_current: bool,
+    /// Two recorded replays ran different work.
+    has_varied: bool,
+    /// Replays from before any was recorded.
+    unknown_replays: u64,
+}
+
+#[derive(Default)]
+pub struct Graphs(HashMap<u32, Template>);
+
+impl Graphs {
+    /// Events run ahead of launches, so the version before is still in use here.
+    pub fn define(&mut self, graph: Graph) {
+        if self.0.len() >= MOST_GRAPHS {
+            self.0.clear();
+        }
+        self.0.insert(graph.number, Template { graph, ..Template::default() });
+    }
+
+    pub fn forget(&mut self, number: u32) {
+        self.0.remove(&number);
+    }
+
+    pub fn replayed(&mut self, number: u32) -> Option<&mut Template> {
+        let graph = self.0.get(&number)?.graph;
+        if graph.replaces != 0
+            && let Some(before) = self.0.remove(&graph.replaces)
+        {
+            self.0.insert(number, Template { graph: Graph { replaces: 0, ..graph }, is_current: false, ..before });
+        }
+        self.0.get_mut(&number)
+    }
+}
+
+impl Template {
+    pub fn is_dynamic(&self) -> bool {
+        self.graph.is_dynamic
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.is_current
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.is_current && !self.has_varied && !self.graph.is_dynamic
+    }
+
+    /// Adds corrections to `parts`.
+    pub fn measured(&mut self, ops: &[Op], weight: f32, directory: &mut Directory, parts: &mut Vec<Part>) {
+        let is_first = self.lines.is_empty();
+        for (op, (what, bytes)) in ops.iter().filter_map(|op| Some((op, What::of(op.work, directory)?))) {
+            let place = *self.places.entry(what).or_insert_with(|| {
+                let tally = if is_first { Tally::unpriced(self.unknown_replays) } else { Tally::guessing(Some(0.0)) };
+                self.lines.push(Line { what, tallies: [tally; 3], latest: [0; 3] });
+                self.lines.len() - 1
+            });
+            let sums = self.lines[place].latest.iter_mut().zip([1, bytes, op.nanos()]);
+            sums.for_each(|(sum, amount)| *sum = sum.saturating_add(amount));
+            self.id = op.site.graph;
+        }
+        let is_timed = ops.iter().all(Op::is_timed);
+        for Line { what, tallies: [counts, sizes, times], latest } in &mut self.lines {
+            let [count, bytes, nanos] = std::mem::take(latest);
+            if self.is_current {
+                self.has_varied |= counts.mean() != Some(count as f64);
+            } else if !is_first {
+                // What the version before ran says nothing of this one's counts.
+                (*counts, *sizes) = Default::default();
+            }
+            let (count, bytes) = (counts.measured(count, weight), sizes.measured(bytes, weight));
+            let nanos = if is_timed { times.measured(nanos, weight) } else { 0 };
+            parts.extend(Some(Part { what: *what, count, bytes, nanos, likely_nanos: 0 }).filter(Part::is_something));
+        }
+        self.is_current = true;
+    }
+
+    pub fn unmeasured(&mut self, parts: &mut Vec<Part>) {
+        self.unknown_replays += u64::from(self.lines.is_empty());
+        for Line { what, tallies, .. } in &mut self.lines {
+            let [count, bytes, nanos] = tallies.each_mut().map(Tally::unmeasured);
+            let likely_nanos = tallies[2].mean().unwrap_or(0.0) as u64;
+            parts.extend(Some(Part { what: *what, count, bytes, nanos, likely_nanos }).filter(Part::is_something));
+        }
+    }
+}

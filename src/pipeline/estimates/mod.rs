@@ -1,0 +1,202 @@
+//! Fills in the work that has no records: what it was, from its call or its graph, and how long it probably took.
+
+mod graphs;
+mod tally;
+
+use foldhash::HashMap;
+
+pub use self::graphs::Graphs;
+use self::tally::Tally;
+use super::directory::{Directory, ShortId};
+use super::item::Launch;
+use crate::event::{Call, CallKind, Direction, NameId, Op, Work};
+
+/// Past this, a kernel's launches share one mean whatever their size.
+const MOST_CLASSES: usize = 1 << 14;
+const ANY_SIZE: u8 = u8::MAX;
+
+/// How we know of some work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Basis {
+    /// From its records.
+    #[default]
+    Measured,
+    /// Counts and bytes are exact, and times are estimates.
+    Counted,
+    /// Counts are estimates too.
+    Estimated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum What {
+    Kernel(ShortId),
+    Copy(Direction),
+    Set,
+}
+
+impl What {
+    /// With its bytes.
+    #[inline]
+    fn of(work: Work, directory: &mut Directory) -> Option<(Self, u64)> {
+        match work {
+            Work::Kernel { name, .. } => Some((Self::Kernel(directory.kernel(name)), 0)),
+            Work::Memcpy { bytes, direction, .. } => Some((Self::Copy(direction), bytes)),
+            Work::Memset { bytes } => Some((Self::Set, bytes)),
+            Work::Graph => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub what: What,
+    pub count: u64,
+    pub bytes: u64,
+    /// For running totals: with corrections of earlier estimates.
+    pub nanos: u64,
+    /// The best guess for this launch by itself.
+    pub likely_nanos: u64,
+}
+
+impl Part {
+    fn is_something(&self) -> bool {
+        self.count > 0 || self.bytes > 0 || self.nanos > 0
+    }
+}
+
+/// What to add to one launch's records.
+#[derive(Default)]
+pub struct Estimate {
+    pub basis: Basis,
+    /// For running totals.
+    pub parts: Vec<Part>,
+    /// The parts are this launch's own work. Otherwise they make up for earlier launches'.
+    is_unseen: bool,
+}
+
+impl Estimate {
+    /// The launch's own work, if it has no records.
+    #[inline]
+    pub fn unseen(&self) -> &[Part] {
+        if self.is_unseen { &self.parts } else { &[] }
+    }
+
+    /// How long that work kept the device busy, which is no longer than a replay that was timed whole.
+    #[inline]
+    pub fn unseen_busy(&self, launch: &Launch) -> u64 {
+        let sum = self.unseen().iter().fold(0, |sum: u64, part| sum.saturating_add(part.likely_nanos));
+        launch.timed_whole().map_or(sum, |whole| sum.min(whole.nanos()))
+    }
+}
+
+/// Launches that are expected to take about as long as each other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Class {
+    kind: CallKind,
+    /// The kernel, or else the function.
+    name: NameId,
+    size: u8,
+}
+
+pub struct Estimator {
+    /// Under `full`, work goes unrecorded only while a profiler has the records, and learning is not worth its cost.
+    learns_times: bool,
+    classes: HashMap<Class, Tally>,
+    pub graphs: Graphs,
+}
+
+impl Estimator {
+    pub fn new(learns_times: bool) -> Self {
+        Self { learns_times, classes: HashMap::default(), graphs: Graphs::default() }
+    }
+
+    /// Returns how many records it took out of the launch.
+    #[inline]
+    pub fn assess(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
+        estimate.parts.clear();
+        (estimate.basis, estimate.is_unseen) = (Basis::Measured, false);
+        match &launch.call {
+            Some(call) if call.ran_work() && call.kind == CallKind::Graph => {
+                return self.assess_replay(launch, directory, estimate);
+            }
+            Some(call) if launch.unrecorded().is_some() => self.assess_unmeasured(call, directory, estimate),
+            Some(call) if self.learns_times && call.ran_work() => self.learn(call, &launch.ops, directory, estimate),
+            _ => {}
+        }
+        0
+    }
+
+    #[inline]
+    fn assess_unmeasured(&mut self, call: &Call, directory: &mut Directory, estimate: &mut Estimate) {
+        let what = match call.kind {
+            CallKind::Kernel => What::Kernel(directory.kernel(call.kernel)),
+            CallKind::Memcpy => What::Copy(call.direction),
+            _ => What::Set,
+        };
+        let tally = self.tally(call);
+        let (nanos, likely_nanos) = (tally.unmeasured(), tally.mean().unwrap_or(0.0) as u64);
+        estimate.parts.push(Part { what, count: 1, bytes: call.bytes, nanos, likely_nanos });
+        (estimate.basis, estimate.is_unseen) = (Basis::Counted, true);
+    }
+
+    #[inline]
+    fn learn(&mut self, call: &Call, ops: &[Op], directory: &mut Directory, estimate: &mut Estimate) {
+        let Some(first) = ops.first().filter(|_| ops.iter().all(Op::is_timed)) else { return };
+        let measured = ops.iter().map(Op::nanos).fold(0, u64::saturating_add);
+        let tally = self.tally(call);
+        let (is_new, nanos) = (tally.mean().is_none(), tally.measured(measured, call.weight));
+        if is_new {
+            self.classes.entry(Class::of(call, ANY_SIZE)).or_insert_with(|| Tally::guessing(Some(measured as f64)));
+        }
+        if let Some((what, _)) = What::of(first.work, directory).filter(|_| nanos > 0) {
+            estimate.parts.push(Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 });
+        }
+    }
+
+    fn assess_replay(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
+        let (Some(call), ops) = (&launch.call, &mut launch.ops) else { return 0 };
+        let Some(template) = self.graphs.replayed(call.variant) else {
+            let is_unseen = ops.iter().all(|op| op.work == Work::Graph);
+            estimate.basis = if is_unseen { Basis::Estimated } else { Basis::Measured };
+            return 0;
+        };
+        if call.weight > 0.0 && !ops.is_empty() {
+            if self.learns_times || !template.is_current() {
+                template.measured(ops, call.weight, directory, &mut estimate.parts);
+            }
+            // Before 13.5, CUPTI gives no records of what a conditional node runs.
+            estimate.basis = if template.is_dynamic() { Basis::Estimated } else { Basis::Measured };
+            return 0;
+        }
+        // A replay that overlapped a switch may have records of only some nodes.
+        let before = ops.len();
+        ops.retain(|op| op.work == Work::Graph);
+        ops.iter_mut().for_each(|whole| whole.site.graph = template.id);
+        template.unmeasured(&mut estimate.parts);
+        estimate.is_unseen = true;
+        estimate.basis = if template.is_exact() { Basis::Counted } else { Basis::Estimated };
+        before - ops.len()
+    }
+
+    #[inline]
+    fn tally(&mut self, call: &Call) -> &mut Tally {
+        let size = if call.kind == CallKind::Kernel { call.variant.into() } else { call.bytes };
+        // Two classes for each doubling.
+        let class = Class::of(call, u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8);
+        let has_room = self.classes.len() < MOST_CLASSES;
+        if has_room && self.classes.contains_key(&class) {
+            return self.classes.entry(class).or_default();
+        }
+        let any = Class::of(call, ANY_SIZE);
+        let guess = Tally::guessing(self.classes.get(&any).and_then(Tally::mean));
+        let class = if has_room || self.classes.contains_key(&class) { class } else { any };
+        self.classes.entry(class).or_insert(guess)
+    }
+}
+
+impl Class {
+    #[inline]
+    fn of(call: &Call, size: u8) -> Self {
+        Self { kind: call.kind, name: if call.kind == CallKind::Kernel { call.kernel } else { call.function }, size }
+    }
+}
