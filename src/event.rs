@@ -259,6 +259,8 @@ pub struct Overhead {
     /// What any tool would have added to that by being attached, and what we added beyond it.
     pub attachment: u64,
     pub tracing: u64,
+    /// How often the records were switched on or off meanwhile.
+    pub switches: u64,
 }
 
 /// A span of the application's. It is copied for every call, which is slow at an odd address.

@@ -93,7 +93,7 @@ impl Attachment {
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
         let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
         let cuda = Cuda::load().map_err(|error| log::debug(format_args!("replays will not be timed whole: {error}")));
-        let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(os::random())));
+        let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
         let ((graphs, timer), devices) = (Default::default(), [const { AtomicU64::new(0) }; 64]);
         let hooks = Hooks { cupti, cuda, pacer, graphs, timer, catalog, buffers, devices };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;

@@ -8,7 +8,11 @@ use std::time::Duration;
 use super::callbacks::Hooks;
 use super::switch::{self, State};
 use crate::event::{NameId, Parent, StepId};
-use crate::governor::{Choice, Chooser, Governor, Need, Offer};
+use crate::governor::{Choice, Chooser, Governor, Need, Offer, Plan};
+use crate::guest::{Environment, os};
+
+/// For tests of switching, which need more switches than any budget would allow.
+const RESTLESS_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_RESTLESS";
 
 /// What is about to be launched.
 pub enum Launching {
@@ -43,13 +47,15 @@ pub struct Pacer {
     has_waited: AtomicBool,
     charged: AtomicU64,
     credit: AtomicI64,
+    is_restless: bool,
 }
 
 impl Pacer {
-    pub fn new(seed: u64) -> Self {
-        let known = vec![0; NameId::LIMIT as usize / 64].into();
-        let choosing = Mutex::new(Choosing { chooser: Chooser::new(seed), scope: Default::default(), known });
-        Self { choosing, has_waited: AtomicBool::new(false), charged: AtomicU64::new(0), credit: AtomicI64::new(0) }
+    pub fn new(environment: &Environment) -> Self {
+        let (known, chooser) = (vec![0; NameId::LIMIT as usize / 64].into(), Chooser::new(os::random()));
+        let choosing = Mutex::new(Choosing { chooser, scope: Default::default(), known });
+        let (has_waited, charged, credit) = Default::default();
+        Self { choosing, has_waited, charged, credit, is_restless: environment.get(RESTLESS_VARIABLE).is_some() }
     }
 
     /// For the worker: tells the governor what only we know, and takes its plan.
@@ -57,7 +63,7 @@ impl Pacer {
         let (switches, nanos) = switch::take_costs();
         governor.observe_switches(switches, nanos);
         governor.charge(self.charged.swap(0, Relaxed));
-        let plan = governor.plan();
+        let plan = Some(governor.plan()).filter(|_| !self.is_restless).unwrap_or(Plan::RESTLESS);
         self.credit.store(governor.credit(), Relaxed);
         self.choosing.lock().unwrap_or_else(PoisonError::into_inner).chooser.adopt(plan);
     }

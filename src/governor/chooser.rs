@@ -38,6 +38,9 @@ impl Plan {
         extras_allowed: 0,
         time_one_replay_in: 1,
     };
+
+    /// Switches at every few launches, whatever that costs.
+    pub const RESTLESS: Self = Self { one_in: 2, unit_cost: 1, launch_cost: 1, node_cost: 1, ..Self::EVERYTHING };
 }
 
 /// A launch that is about to be made.

@@ -118,6 +118,7 @@ impl Governor {
     /// Takes in switches of the records, and the time that the program's threads were held for them.
     pub fn observe_switches(&mut self, switches: u64, nanos: u64) {
         self.prices.learn_from_switches(switches, nanos);
+        self.unreported.switches += switches;
         self.fresh.spent += nanos as f64;
     }
 

@@ -29,6 +29,7 @@ impl Coverage {
         self.costs.active = self.costs.active.saturating_add(costs.active);
         self.costs.attachment = self.costs.attachment.saturating_add(costs.attachment);
         self.costs.tracing = self.costs.tracing.saturating_add(costs.tracing);
+        self.costs.switches = self.costs.switches.saturating_add(costs.switches);
     }
 
     pub fn summary(&self) -> CoverageSummary {

@@ -1,5 +1,5 @@
-// Four threads that capture, instantiate, update, replay and destroy graphs, some with conditional nodes, and launch
-// plain kernels in between. Each kernel counts itself, so a lost or doubled one changes the result.
+// Four threads that capture, instantiate, update, replay and destroy graphs, and in between launch plain kernels and
+// perhaps a graph with a conditional node. Each kernel counts itself, so a lost or doubled one changes the result.
 // Usage: switching SECONDS [conditional]
 #include <cuda_runtime.h>
 
@@ -21,7 +21,7 @@ __global__ void loop_body(Count *total, cudaGraphConditionalHandle again) {
   cudaGraphSetConditional(again, ++*total % 4 != 0);
 }
 
-constexpr int REPLAYS = 6;
+constexpr int THREADS = 4, REPLAYS = 12;
 std::atomic<long> nodes, plains, loops;
 
 cudaGraph_t capture(cudaStream_t stream, Count *total, int kernels, int amount) {
@@ -35,7 +35,7 @@ cudaGraph_t capture(cudaStream_t stream, Count *total, int kernels, int amount) 
 }
 
 // A loop that runs until the total is a multiple of four.
-cudaGraph_t conditional(Count *total) {
+cudaGraphExec_t conditional(Count *total) {
   cudaGraph_t graph;
   cudaGraphNode_t added;
   cudaGraphConditionalHandle again;
@@ -47,41 +47,40 @@ cudaGraph_t conditional(Count *total) {
   void *arguments[] = {&total, &again};
   cudaKernelNodeParams body = {reinterpret_cast<void *>(loop_body), 1, 1, 0, arguments, nullptr};
   CHECK(cudaGraphAddKernelNode(&added, loop.conditional.phGraph_out[0], nullptr, 0, &body));
-  return graph;
+  cudaGraphExec_t executable;
+  CHECK(cudaGraphInstantiate(&executable, graph, 0));
+  return executable;
 }
 
-void work(double seconds, bool with_conditionals) {
+void work(double seconds, Count *total, cudaGraphExec_t loop) {
   cudaStream_t stream;
-  Count *total, expected = 0, found;
+  Count expected = 0, found;
   CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  CHECK(cudaMalloc(&total, 3 * sizeof *total));
   CHECK(cudaMemsetAsync(total, 0, sizeof *total, stream));
   auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   for (int round = 0; std::chrono::steady_clock::now() < end; round++) {
-    bool is_loop = with_conditionals && round % 4 == 3;
     int kernels = 3 + round % 7, amount = 1;
-    cudaGraph_t graph = is_loop ? conditional(total) : capture(stream, total, kernels, amount);
+    cudaGraph_t graph = capture(stream, total, kernels, amount);
     cudaGraphExec_t executable;
     CHECK(cudaGraphInstantiate(&executable, graph, 0));
     for (int replay = 0; replay < REPLAYS; replay++) {
-      if (!is_loop && replay == REPLAYS / 2) {
+      if (replay == REPLAYS / 2) {
         cudaGraphExecUpdateResultInfo outcome;
         cudaGraph_t changed = capture(stream, total, kernels, amount = 2);
         CHECK(cudaGraphExecUpdate(executable, changed, &outcome));
         CHECK(cudaGraphDestroy(changed));
       }
-      CHECK(cudaGraphLaunch(executable, stream));
-      Count added = is_loop ? 4 - expected % 4 : kernels * amount;
-      is_loop ? loops += added : nodes += kernels;
+      if (replay % 4 == 1) CHECK(cudaStreamSynchronize(stream));
       plain<<<1, 1, 0, stream>>>(total);
-      expected += added + 1, plains++;
-      if (replay % 2) CHECK(cudaStreamSynchronize(stream));
+      expected++, plains++;
+      if (loop && replay % 4 == 2) {
+        CHECK(cudaGraphLaunch(loop, stream));
+        loops += 4 - expected % 4, expected += 4 - expected % 4;
+      }
+      CHECK(cudaGraphLaunch(executable, stream));
+      expected += kernels * amount, nodes += kernels;
     }
-    // One more, so that the graph is destroyed while it runs.
-    CHECK(cudaGraphLaunch(executable, stream));
-    Count added = is_loop ? 4 - expected % 4 : kernels * amount;
-    is_loop ? loops += added : nodes += kernels;
-    expected += added;
+    // While its last replay still runs.
     CHECK(cudaGraphExecDestroy(executable));
     CHECK(cudaGraphDestroy(graph));
   }
@@ -91,9 +90,16 @@ void work(double seconds, bool with_conditionals) {
 }
 
 int main(int count, char **arguments) {
-  CHECK(cudaFree(nullptr));
+  Count *totals[THREADS];
+  cudaGraphExec_t loops_of[THREADS] = {};
+  // Not on the threads: driver 580 fails, even untraced, if several make and destroy conditional graphs at once.
+  for (int index = 0; index < THREADS; index++) {
+    CHECK(cudaMalloc(&totals[index], 3 * sizeof(Count)));
+    if (count > 2) loops_of[index] = conditional(totals[index]);
+  }
   std::vector<std::thread> threads;
-  for (int index = 0; index < 4; index++) threads.emplace_back(work, atof(arguments[1]), count > 2);
+  for (int index = 0; index < THREADS; index++)
+    threads.emplace_back(work, atof(arguments[1]), totals[index], loops_of[index]);
   for (auto &thread : threads) thread.join();
   printf("node=%ld plain=%ld loop_body=%ld\n", nodes.load(), plains.load(), loops.load());
 }

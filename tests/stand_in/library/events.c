@@ -21,7 +21,8 @@ static Event *alive(Event *event) {
 
 static int pass_after(Event *event, uint64_t busy_until) {
   uint64_t time = now();
-  return alive(event)->time = busy_until > time ? busy_until : time, 0;
+  alive(event)->time = busy_until > time ? busy_until : time;
+  return 0;
 }
 
 int cuThreadExchangeStreamCaptureMode(int *mode) {
