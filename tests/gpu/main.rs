@@ -10,3 +10,4 @@ mod sources;
 #[allow(dead_code)]
 #[path = "../suite/support/mod.rs"]
 mod support;
+mod switching;

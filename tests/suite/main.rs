@@ -6,6 +6,7 @@ mod command;
 mod exporter;
 #[cfg(feature = "cli")]
 mod fuzz;
+mod governor;
 mod headers;
 #[cfg(feature = "cli")]
 mod live;

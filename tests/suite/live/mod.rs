@@ -8,6 +8,7 @@ mod data;
 mod doctor;
 mod endurance;
 mod faults;
+mod governor;
 mod install;
 mod lifetime;
 mod manners;

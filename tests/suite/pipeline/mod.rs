@@ -1,11 +1,12 @@
 //! The pipeline's logic, on events that a test writes.
 
 mod correlation;
+mod estimates;
 mod faults;
 mod findings;
 mod limits;
 mod metrics;
 mod parents;
-mod program;
+pub mod program;
 mod ranges;
 mod steps;

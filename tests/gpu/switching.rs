@@ -1,0 +1,42 @@
+//! Switching the records under a program that does all that it can to be hurt by that.
+
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use cupti_otel::internal::summary::{FOLDER_VARIABLE, Summary};
+
+use crate::harness::{GPU, PROGRAMS, SCRATCH, built, command, nvcc, succeed};
+
+static SWITCHING: LazyLock<String> = LazyLock::new(|| nvcc("switching", &[&format!("{PROGRAMS}/switching.cu")]));
+
+/// The program checks its own result. Returns what we made of it.
+fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
+    let folder = tempfile::tempdir_in(SCRATCH.path()).unwrap();
+    let mut command = command(&[&SWITCHING]);
+    command.args(arguments).env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env(FOLDER_VARIABLE, folder.path());
+    command.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1").envs(library.map(|path| ("CUPTI_OTEL_CUPTI_PATH", path)));
+    let stdout = String::from_utf8(succeed(&mut command).stdout).unwrap();
+    let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+    let summary: Summary = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    println!("{library:?} {arguments:?}: {} {:?}", stdout.trim(), summary.coverage);
+    for (name, ran) in stdout.split_whitespace().take(2).filter_map(|word| word.split_once('=')) {
+        let counted = summary.devices[0].kernels.iter().find(|kernel| kernel.name == name).unwrap().launches;
+        assert_eq!(counted.to_string(), ran, "{name}");
+    }
+    summary
+}
+
+#[test]
+fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
+    let _alone = GPU.write();
+    let others = env::var("CUPTI_OTEL_TEST_CUPTIS").expect("set it to paths of libcupti, joined by colons");
+    for library in others.split(':').map(Some).chain([None]) {
+        let mut switches = 0;
+        for arguments in [&["3"][..], &["3", "conditional"]].into_iter().cycle().take(8).enumerate() {
+            if switches < 10_000 || arguments.0 < 2 {
+                switches += run(library, arguments.1).coverage.costs.switches;
+            }
+        }
+        assert!(switches >= 10_000, "{library:?}: {switches}");
+    }
+}

@@ -1,0 +1,94 @@
+/* Programs for the governor, which switches the records on and off under them. */
+#include "host.h"
+
+enum { ROUNDS = 150, REPLAYS = 8 };
+
+static Kernel *first, *second, *plain;
+
+/* Of this kernel three times, and a copy of 8 bytes. */
+static Graph *capture(Stream *stream, Kernel *kernel, char *memory) {
+  Graph *graph;
+  OK(cudaStreamBeginCapture(stream, 0));
+  OK(cudaMemcpyAsync(memory, memory + 8, 8, DEVICE_TO_DEVICE, stream));
+  for (int node = 0; node < 3; node++) OK(cudaLaunchKernel(kernel, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  OK(cudaStreamEndCapture(stream, &graph));
+  return graph;
+}
+
+/* The first plan comes from our worker, which a flush waits for. */
+static void start(void) {
+  first = stand_in_kernel("first", MICROSECOND), second = stand_in_kernel("second", MICROSECOND);
+  plain = stand_in_kernel("plain", MICROSECOND);
+  OK(stand_in_launch(plain));
+  OK(cudaDeviceSynchronize());
+  flush();
+}
+
+static void churn(int number) {
+  char *memory, host[4] = {number};
+  Stream *stream;
+  OK(cudaMalloc((void **)&memory, 16));
+  OK(cudaStreamCreate(&stream));
+  for (int round = 0; round < ROUNDS; round++) {
+    Graph *graph = capture(stream, first, memory), *executable;
+    OK(cudaGraphInstantiate(&executable, graph, 0));
+    for (int replay = 0; replay < REPLAYS; replay++) {
+      if (replay == REPLAYS / 2) OK(cuGraphExecUpdate_v2(executable, graph, NULL));
+      OK(cudaGraphLaunch(executable, stream));
+      OK(cudaLaunchKernel(plain, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+      OK(cudaMemcpyAsync(memory, host, sizeof host, INFER_DIRECTION, stream));
+      OK(cudaStreamSynchronize(stream));
+    }
+    OK(cuGraphExecDestroy(executable));
+    free(graph);
+  }
+}
+
+SCENARIO(graph_churn) {
+  start();
+  on_threads(4, churn);
+}
+
+static void replay_often(Graph *graph) {
+  for (int replay = 0; replay < 200; replay++) OK(cudaGraphLaunch(graph, NULL));
+  OK(cudaDeviceSynchronize());
+}
+
+SCENARIO(conditional_graph) {
+  char *memory;
+  Stream *stream;
+  Graph *graph, *executable;
+  start();
+  OK(cudaMalloc((void **)&memory, 16));
+  OK(cudaStreamCreate(&stream));
+  stand_in_make_conditional(graph = capture(stream, second, memory));
+  OK(cudaGraphInstantiate(&executable, graph, 0));
+  replay_often(executable);
+}
+
+SCENARIO(replays_then_reset) {
+  start();
+  for (int round = 0; round < 3; round++) {
+    replay_often(capture_graph());
+    if (round == 0) flush();
+    OK(cudaDeviceReset());
+  }
+}
+
+/* The kernel outlasts the program, as one that waits for the host would. */
+SCENARIO(launches_beside_an_endless_kernel) {
+  Stream *stream;
+  start();
+  OK(cudaStreamCreate(&stream));
+  OK(cudaLaunchKernel(stand_in_kernel("endless", 3600000ull * MILLISECOND), (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  launch("beside", 200);
+}
+
+SCENARIO(launch_storm) {
+  start();
+  for (int step = 0; step < 300; step++) {
+    for (int count = 0; count < 200; count++) OK(stand_in_launch(plain));
+    OK(cudaDeviceSynchronize());
+    if (step % 50 == 0) flush();
+  }
+}

@@ -1,0 +1,211 @@
+//! A simulated host and GPU, traced by the real governor and pipeline. Its costs are not those that the governor assumes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use cupti_otel::internal::event::*;
+use cupti_otel::internal::governor::{Choice, Chooser, Governor, Need, Offer};
+
+use crate::pipeline::program::{Program, START};
+use crate::support::collected::Collected;
+
+pub const MICROSECOND: i64 = 1000;
+pub const MILLISECOND: i64 = 1000 * MICROSECOND;
+pub const SECOND: i64 = 1000 * MILLISECOND;
+
+const LAUNCH: i64 = 4000;
+const CALLBACKS: i64 = 200;
+/// On the host and on the device.
+const LAUNCH_RECORD: [i64; 2] = [2200, 800];
+const NODE_RECORD: [i64; 2] = [1100, 450];
+const EVENT_PAIR: i64 = 3000;
+const SWITCH: i64 = 80 * MICROSECOND;
+const LONGEST_QUEUE: i64 = 100 * MILLISECOND;
+
+/// A kernel's name and nanoseconds.
+pub type Kernel = (&'static str, i64);
+
+pub struct Machine {
+    /// `None` if it is not traced.
+    tracer: Option<(Governor, Chooser)>,
+    program: Program,
+    pub now: i64,
+    device_free: i64,
+    correlation: u32,
+    pub parent: Option<Parent>,
+    is_on: bool,
+    has_waited: bool,
+    switches: u64,
+    /// Each with the start of its call.
+    running: VecDeque<(Op, Time)>,
+    planned: i64,
+    flushed: i64,
+    graphs: u32,
+    /// What really ran, by kernel: launches and nanoseconds.
+    pub truth: BTreeMap<&'static str, (u64, i64)>,
+    /// When each launch was made, under which parent, and whether it was recorded.
+    pub launches: Vec<(i64, Option<Parent>, bool)>,
+}
+
+pub struct Replayable {
+    number: u32,
+    nodes: Vec<Kernel>,
+    is_known: bool,
+}
+
+impl Machine {
+    pub fn traced(budget: f64, seed: u64) -> Self {
+        Self { tracer: Some((Governor::new(budget), Chooser::new(seed))), is_on: true, ..Self::untraced() }
+    }
+
+    pub fn untraced() -> Self {
+        let (running, truth, launches) = Default::default();
+        Self {
+            tracer: None,
+            program: Program::auto(),
+            now: 0,
+            device_free: 0,
+            correlation: 0,
+            parent: None,
+            is_on: false,
+            has_waited: false,
+            switches: 0,
+            running,
+            planned: 0,
+            flushed: 0,
+            graphs: 0,
+            truth,
+            launches,
+        }
+    }
+
+    /// The host works, or waits for something else.
+    pub fn pass(&mut self, nanos: i64) {
+        let until = self.now + nanos;
+        while self.now < until {
+            self.now = until.min(self.now + 10 * MILLISECOND);
+            self.keep_time();
+        }
+    }
+
+    pub fn launch(&mut self, kernel: Kernel) {
+        let (weight, name) = (self.choose(None, Need::None), self.program.name(kernel.0));
+        let costs = if weight > 0.0 { LAUNCH_RECORD } else { [0; 2] };
+        let call = self.call(CallKind::Kernel, LAUNCH + costs[0], weight);
+        self.tell(Event::Call(Call { kernel: name, ..call }));
+        self.run(&call, kernel, costs[1]);
+    }
+
+    pub fn instantiate(&mut self, nodes: Vec<Kernel>) -> Replayable {
+        self.graphs += 1;
+        self.tell(Event::Graph(Graph { number: self.graphs, nodes: nodes.len() as u32, ..Graph::default() }));
+        Replayable { number: self.graphs, nodes, is_known: false }
+    }
+
+    pub fn replay(&mut self, graph: &mut Replayable) {
+        let need = if std::mem::replace(&mut graph.is_known, true) { Need::None } else { Need::Always };
+        let weight = self.choose(Some(graph.nodes.len() as u32), need);
+        let costs = if weight > 0.0 { NODE_RECORD } else { [0; 2] };
+        let call = self.call(CallKind::Graph, LAUNCH + costs[0] * graph.nodes.len() as i64, weight);
+        self.tell(Event::Call(Call { variant: graph.number, ..call }));
+        let start = self.device_free.max(self.now);
+        graph.nodes.iter().for_each(|node| self.run(&call, *node, costs[1]));
+        if weight == 0.0 && self.tracer.as_mut().is_some_and(|(_, chooser)| chooser.times_replay()) {
+            self.queue(&call, start, Timing::Event, Work::Graph);
+            self.device_free += EVENT_PAIR;
+        }
+    }
+
+    pub fn synchronize(&mut self) {
+        let call = self.call(CallKind::Synchronize, (self.device_free - self.now).max(0), self.is_on.into());
+        self.tell(Event::Call(call));
+        self.has_waited = true;
+    }
+
+    pub fn finish(mut self) -> Collected {
+        self.synchronize();
+        self.pass(SECOND);
+        self.program.now = at(self.now);
+        self.program.finish()
+    }
+
+    /// The share of the launches made between these times that were recorded.
+    pub fn coverage(&self, from: i64, to: i64) -> f64 {
+        let between: Vec<_> = self.launches.iter().filter(|launch| (from..to).contains(&launch.0)).collect();
+        between.iter().filter(|launch| launch.2).count() as f64 / between.len() as f64
+    }
+
+    fn choose(&mut self, nodes: Option<u32>, need: Need) -> f32 {
+        let Some((_, chooser)) = &mut self.tracer else { return 0.0 };
+        let request = self.parent.filter(Parent::is_sampled).map(|it| u128::from_le_bytes(it.trace_id) as u64);
+        let choice = chooser.choose(Offer { nodes, request, starts_step: std::mem::take(&mut self.has_waited), need });
+        let weight = match choice {
+            Choice::Record(weight) => weight,
+            Choice::Either => self.is_on.into(),
+            Choice::Skip => 0.0,
+        };
+        if std::mem::replace(&mut self.is_on, weight > 0.0) != self.is_on {
+            (self.now, self.switches) = (self.now + SWITCH, self.switches + 1);
+        }
+        self.launches.push((self.now, self.parent, self.is_on));
+        weight
+    }
+
+    fn call(&mut self, kind: CallKind, nanos: i64, weight: f32) -> Call {
+        let (start, function) = (at(self.now), self.program.name(&format!("cuda{kind:?}")));
+        let blocked = (self.device_free - self.now - LONGEST_QUEUE).max(0);
+        self.pass(nanos.max(blocked) + if self.tracer.is_some() { CALLBACKS } else { 0 });
+        self.correlation += 14;
+        let (end, correlation, parent) = (at(self.now), CorrelationId(self.correlation), self.parent);
+        Call { start, end, correlation, function, kind, weight, parent, ..Call::default() }
+    }
+
+    fn run(&mut self, call: &Call, (name, nanos): Kernel, cost: i64) {
+        let start = (self.device_free + MICROSECOND).max(self.now + 3 * MICROSECOND) + cost;
+        self.device_free = start + nanos;
+        let truth = self.truth.entry(name).or_default();
+        *truth = (truth.0 + 1, truth.1 + nanos);
+        if call.weight > 0.0 {
+            let work = self.program.kernel(name);
+            self.queue(call, start, Timing::Cupti, work);
+        }
+    }
+
+    fn queue(&mut self, call: &Call, start: i64, timing: Timing, work: Work) {
+        let (start, end, site) = (at(start), at(self.device_free), Site::default());
+        self.running.push_back((Op { start, end, correlation: call.correlation, timing, site, work }, call.start));
+    }
+
+    fn tell(&mut self, event: Event) {
+        if let Some((governor, _)) = &mut self.tracer {
+            governor.observe(&event);
+            self.program.event(event);
+        }
+    }
+
+    fn keep_time(&mut self) {
+        let Some((governor, chooser)) = self.tracer.as_mut().filter(|_| self.now >= self.planned + 10 * MILLISECOND)
+        else {
+            return;
+        };
+        self.planned = self.now;
+        let switches = std::mem::take(&mut self.switches);
+        governor.observe_switches(switches, switches * SWITCH as u64);
+        chooser.adopt(governor.plan());
+        if self.now >= self.flushed + 200 * MILLISECOND {
+            let (now, costs) = (at(self.now), governor.report());
+            self.flushed = self.now;
+            self.tell(Event::Overhead(costs));
+            while let Some(&(op, _)) = self.running.front().filter(|(op, _)| op.end <= now) {
+                self.running.pop_front();
+                self.tell(Event::Op(op));
+            }
+            let settled = self.running.front().map_or(now, |(_, launched)| *launched);
+            self.tell(Event::Watermark(Watermark { now, settled }));
+        }
+    }
+}
+
+fn at(nanos: i64) -> Time {
+    START + Duration::from_nanos(nanos as u64)
+}

@@ -1,0 +1,64 @@
+//! `auto` while it switches the records. The stand-in aborts at the switches that hang or crash the real CUPTI.
+
+use crate::support::stand_in::Cuda;
+use crate::support::telemetry::SpanExt;
+use crate::support::traced::{Outcome, Program, counts};
+
+fn restless(scenario: &str) -> impl Iterator<Item = Outcome> {
+    let start = |cuda| Program::scenario(scenario).on(cuda).set("mode", "auto").set("internal_restless", "1").start();
+    Cuda::RELEASES.map(start).into_iter().map(|run| run.finish().silent())
+}
+
+#[test]
+fn counts_and_bytes_stay_exact_while_four_threads_capture_update_and_destroy_graphs() {
+    for outcome in restless("graph_churn") {
+        let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);
+        let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+        assert_eq!(launches, counts(&[("first", 14_400.0), ("plain", 4801.0)]));
+        let bytes = metrics.by("gpu.memcpy.io", "gpu.memcpy.direction");
+        assert_eq!(bytes, counts(&[("device_to_device", 38_400.0), ("host_to_device", 19_200.0)]));
+        assert!(coverage.costs.switches > 100 && coverage.counted > 0 && coverage.estimated > 0, "{coverage:?}");
+        assert!((metrics.total("gpu.kernel.time") / 19_201e-6 - 1.0).abs() < 0.01);
+        assert_eq!(outcome.anomalies(), []);
+    }
+}
+
+#[test]
+fn a_conditional_graphs_kernels_are_marked_as_estimated() {
+    for outcome in restless("conditional_graph") {
+        let coverage = outcome.summary().coverage;
+        assert!(
+            coverage.launches() - coverage.estimated == 1 && (450..550).contains(&coverage.estimated),
+            "{coverage:?}"
+        );
+    }
+}
+
+#[test]
+fn replays_are_timed_by_events_that_do_not_outlive_their_context() {
+    for outcome in restless("replays_then_reset") {
+        assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["node"], 1200.0);
+        let graphs = outcome.spans.of("graph");
+        let timed: Vec<_> = graphs.iter().filter(|it| it.attribute("gpu.timing.source").unwrap() == "event").collect();
+        // The nodes take 22 µs, of which some pass during the launch.
+        assert!(timed.iter().any(|graph| (10_000..100_000).contains(&graph.nanos())), "{timed:?}");
+        assert!(timed.iter().all(|graph| graph.number("gpu.stream.id") == 7.0));
+    }
+}
+
+#[test]
+fn cupti_12_is_not_switched_off_while_a_kernel_may_be_waiting_for_the_host() {
+    for outcome in restless("launches_beside_an_endless_kernel") {
+        assert_eq!(outcome.metrics.total("gpu.kernel.launches"), 202.0);
+    }
+}
+
+#[test]
+fn a_storm_is_sampled_once_its_starting_credit_is_spent() {
+    let outcome = Program::scenario("launch_storm").set("mode", "auto").set("overhead_budget", "0.5%").trace();
+    let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);
+    assert_eq!(metrics.total("gpu.kernel.launches"), 60_001.0);
+    assert!(coverage.measured > 10_000 && coverage.counted > 5_000, "{coverage:?}");
+    assert!((metrics.total("gpu.busy.time") / 60_001e-6 - 1.0).abs() < 0.01);
+    assert!(metrics.by("cupti_otel.overhead", "cupti_otel.cost")["tracing"] > 0.0);
+}

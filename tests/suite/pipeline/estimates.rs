@@ -1,0 +1,155 @@
+//! What is said of work that has no records.
+
+use cupti_otel::internal::event::*;
+
+use super::program::{Program, span};
+use crate::support::collected::Collected;
+use crate::support::telemetry::SpanExt;
+
+fn define(program: &mut Program, number: u32, replaces: u32, is_dynamic: bool) {
+    program.event(Event::Graph(Graph { number, replaces, nodes: 3, is_dynamic }));
+}
+
+/// With records of these nodes.
+fn replay(program: &mut Program, number: u32, weight: f32, nodes: &[&str]) {
+    let call = program.call("cudaGraphLaunch", CallKind::Graph);
+    program.event(Event::Call(Call { variant: number, weight, ..call }));
+    for node in nodes {
+        let work = program.kernel(node);
+        let op = program.op(work, 9);
+        program.undelivered.push(op);
+    }
+}
+
+fn launches(collected: &Collected) -> Vec<(String, f64)> {
+    collected.metrics.by("gpu.kernel.launches", "gpu.kernel.name").into_iter().collect()
+}
+
+/// Measured, counted and estimated.
+fn bases(collected: &Collected) -> [f64; 3] {
+    let bases = collected.metrics.by("cupti_otel.launches", "cupti_otel.basis");
+    ["measured", "counted", "estimated"].map(|basis| bases[basis])
+}
+
+#[test]
+fn a_group_with_unmeasured_work_is_marked_and_claims_no_idle_time() {
+    let mut program = Program::auto();
+    program.parent = Some(span(1));
+    program.launch("add", 1);
+    program.parent = Some(span(2));
+    program.launch("add", 1);
+    program.weight = 0.0;
+    (0..3).for_each(|_| _ = program.launch_held("add"));
+    let collected = program.finish();
+    let [measured, mixed] = collected.spans.of("work")[..] else { panic!() };
+    let keys = ["basis", "coverage", "kernels", "kernel_time", "busy"];
+    let said = |work: &&_| keys.map(|key| SpanExt::attribute(*work, &format!("gpu.work.{key}")).unwrap_or_default());
+    assert_eq!(said(&measured), ["measured", "", "1", "0.00001", "0.00001"]);
+    assert_eq!(said(&mixed), ["estimated", "0.25", "4", "0.00004", "0.00004"]);
+    assert!(measured.attribute("gpu.work.idle").is_some() && mixed.attribute("gpu.work.idle").is_none());
+    assert_eq!((bases(&collected), collected.metrics.total("cupti_otel.coverage")), ([2.0, 3.0, 0.0], 0.4));
+}
+
+#[test]
+fn an_unrecorded_replay_counts_its_graphs_nodes_even_before_they_are_known() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 0.0, &[]);
+    replay(&mut program, 1, 1.0, &["a", "b", "a"]);
+    replay(&mut program, 1, 0.0, &[]);
+    let collected = program.finish();
+    assert_eq!(launches(&collected), [("a".into(), 6.0), ("b".into(), 3.0)]);
+    assert_eq!((bases(&collected), collected.metrics.total("gpu.busy.time")), ([3.0, 6.0, 0.0], 90e-6));
+}
+
+#[test]
+fn a_replay_that_overlapped_a_switch_is_counted_once_and_whole() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 1.0, &["a", "b", "a"]);
+    replay(&mut program, 1, 0.0, &["a"]);
+    program.weight = 0.0;
+    let late = program.launch_held("plain");
+    program.wait_withholding(program.now, 400);
+    program.undelivered.push(late);
+    assert_eq!(launches(&program.finish()), [("a".into(), 4.0), ("b".into(), 2.0), ("plain".into(), 1.0)]);
+}
+
+#[test]
+fn a_changed_graphs_counts_are_estimates_until_it_is_recorded_again() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 1.0, &["old"]);
+    replay(&mut program, 1, 0.0, &[]);
+    define(&mut program, 2, 1, false);
+    replay(&mut program, 2, 0.0, &[]);
+    replay(&mut program, 2, 5.0, &["new", "new"]);
+    replay(&mut program, 2, 0.0, &[]);
+    program.event(Event::GraphDestroyed { number: 2 });
+    let collected = program.finish();
+    assert_eq!(launches(&collected), [("new".into(), 4.0), ("old".into(), 3.0)]);
+    assert_eq!(bases(&collected), [3.0, 3.0, 1.0]);
+}
+
+#[test]
+fn graphs_whose_work_the_device_decides_are_marked_as_estimated() {
+    for (is_dynamic, second, expected) in [(true, &["a"][..], [0.0, 0.0, 3.0]), (false, &["a"; 3], [4.0, 0.0, 2.0])] {
+        let mut program = Program::auto();
+        define(&mut program, 1, 0, is_dynamic);
+        replay(&mut program, 1, 1.0, &["a"]);
+        replay(&mut program, 1, 1.0, second);
+        replay(&mut program, 1, 0.0, &[]);
+        let collected = program.finish();
+        assert_eq!(bases(&collected), expected);
+        assert_eq!(collected.spans.only("gpu work").attribute("gpu.work.counts_estimated").unwrap(), "true");
+    }
+}
+
+#[test]
+fn a_replay_timed_whole_has_a_span_and_is_not_taken_to_be_busy_throughout() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 1.0, &["a"]);
+    replay(&mut program, 1, 0.0, &[]);
+    let op = program.op(Work::Graph, 0);
+    program.undelivered.push(Op { timing: Timing::Event, end: Time(op.start.0 + 50_000), ..op });
+    let collected = program.finish();
+    let whole = collected.spans.of("graph").into_iter().find(|graph| graph.nanos() == 50_000).unwrap();
+    assert_eq!(collected.spans.path(whole), "gpu work > cudaGraphLaunch > graph");
+    assert_eq!(["gpu.timing.source", "gpu.graph.id"].map(|key| whole.attribute(key).unwrap()), ["event", "9"]);
+    assert_eq!(collected.metrics.total("gpu.busy.time"), 20e-6);
+}
+
+#[test]
+fn a_window_late_in_a_group_still_gets_its_spans() {
+    let mut program = Program::auto();
+    program.weight = 0.0;
+    for _ in 0..3000 {
+        program.push("layer");
+        program.launch_held("unmeasured");
+        program.pop();
+    }
+    program.weight = 9.0;
+    program.launch("measured", 300);
+    assert_eq!(program.finish().spans.of("kernel").len(), 300);
+}
+
+#[test]
+fn a_step_that_was_not_measured_still_gives_its_requests_their_shares() {
+    let mut program = Program::auto();
+    program.launch("add", 1);
+    let (step, members) = (StepId(1), [1, 2].map(|number| Member { request: Some(span(number)), weight: 1.0 }).into());
+    let start =
+        StepStart { time: program.now, thread: program.thread, step, name: "decode".into(), parent: None, members };
+    program.event(Event::StepStart(Box::new(start)));
+    (program.step, program.weight) = (step, 0.0);
+    (0..4).for_each(|_| _ = program.launch_held("add"));
+    program.event(Event::StepEnd { time: program.now, step });
+    let spans = program.finish().spans;
+    assert_eq!(spans.only("decode").number("gpu.work.kernels"), 4.0);
+    let request = spans.of("request")[0];
+    assert_eq!(
+        (request.number("gpu.request.share"), request.attribute("gpu.work.basis").unwrap()),
+        (20e-6, "estimated".into())
+    );
+}
