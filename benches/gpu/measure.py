@@ -36,10 +36,15 @@ def idle_cpu(workers: list[Worker]) -> dict[str, float]:
     return {w.name: (w.our_cpu_seconds() - cpu) / (time.monotonic() - began) for w, cpu in zip(workers, before)}
 
 
+def warm_up(workers: list[Worker], workload: str, step: float, seconds: float) -> None:
+    for worker in workers:
+        has_governor = worker.variant.tracer == "ours" and worker.variant.variables.get("CUPTI_OTEL_MODE") != "full"
+        share = seconds if has_governor else CALIBRATION_SECONDS
+        worker.ask(LONGEST_TURN + 3 * share, "turn", workload, max(1, round(share / step)))
+
+
 def turns(workers: list[Worker], workload: str, steps: int, seconds: float, idle: dict[str, float]) -> Json:
     """Rounds of one turn each, in shuffled order."""
-    for worker in workers:
-        worker.ask(LONGEST_TURN, "turn", workload, max(1, steps // 2))
     times: dict[str, dict[int, float]] = {worker.name: {} for worker in workers}
     before, began = [worker.our_cpu_seconds() for worker in workers], time.monotonic()
     # If only rare variants were chosen, they take every turn.

@@ -4,6 +4,8 @@
 //   launches   runtime and driver API records, for launches only
 //   graph      one record for each graph launch, in place of its nodes'
 //   callback   an empty callback on each runtime and driver launch
+//   modules    an empty callback for each module that is loaded
+//   memory     records of allocations
 //   small      as gpu, with only the fields that cupti-otel reads: the user-defined records of CUPTI 13.3 and later
 // To use another release of CUPTI, put it in LD_PRELOAD.
 #include <cupti.h>
@@ -99,6 +101,9 @@ extern "C" int InitializeInjection() {
     for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
       CHECK(cuptiActivityEnable(kind));
   if (wanted("graph")) CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_GRAPH_TRACE));
+  if (wanted("memory")) CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_MEMORY2));
+  if (wanted("modules"))
+    CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_MODULE_LOADED));
   if (wanted("launches")) {
     for (auto id : DRIVER_LAUNCHES) CHECK(cuptiActivityEnableDriverApi(id, 1));
     for (auto id : RUNTIME_LAUNCHES) CHECK(cuptiActivityEnableRuntimeApi(id, 1));

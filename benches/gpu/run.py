@@ -62,6 +62,7 @@ def parse_options() -> argparse.Namespace:
     add("--workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS), help="for turns and memory")
     add("--seconds", type=workload_seconds, default="14", help="of turns for each workload, as in 10,eager=30")
     add("--turn-seconds", type=float, default=0.06, help="of an untraced turn")
+    add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
@@ -147,6 +148,7 @@ class Run:
         for workload, step in self.step_seconds.items():
             if workers := self.able(workload):
                 steps = max(1, round(self.options.turn_seconds / step))
+                measure.warm_up(workers, workload, step, self.options.warm_up_seconds)
                 result = measure.turns(workers, workload, steps, self.options.seconds[workload], idle)
                 self.results["turns"][workload] = result
                 self.save(workload)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -28,6 +29,8 @@ class Bench:
             except Exception:
                 traceback.print_exc()
                 self.steps.pop(name, None)
+        # A full collection of all that PyTorch has imported would take longer than a turn.
+        gc.freeze()
         return list(self.steps)
 
     def start_profiler(self) -> None:

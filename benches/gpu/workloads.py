@@ -103,9 +103,9 @@ def generate() -> Step:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 2816, "num_hidden_layers": 12, "num_attention_heads": 16}
+    config = LlamaConfig(hidden_size=WIDTH, intermediate_size=2816, num_hidden_layers=12, num_attention_heads=16)
     with torch.device(ON_DEVICE["device"]):
-        model = LlamaForCausalLM(LlamaConfig(**sizes)).to(ON_DEVICE["dtype"]).eval()
+        model = LlamaForCausalLM(config).to(ON_DEVICE["dtype"]).eval()
         prompt = torch.randint(3, 30000, (4, 32))
     model.register_forward_pre_hook(lambda *_: token_starts.append(time.time_ns()))
     length = {"min_new_tokens": TOKENS_GENERATED, "max_new_tokens": TOKENS_GENERATED}
