@@ -59,9 +59,11 @@ def score(hidden: torch.Tensor) -> torch.Tensor:
 
 @nvtx.range("augment")
 def augment(hidden: torch.Tensor) -> None:
-    """PyTorch's allocator reuses the temporary."""
-    for _ in range(4):
-        hidden.add_(torch.randn_like(hidden), alpha=0.01)
+    """PyTorch's allocator reuses the workspace."""
+    for index in range(8):
+        workspace = hidden.new_empty(8, *hidden.shape)
+        hidden.add_(workspace[index].normal_(), alpha=0.01)
+        del workspace
 
 
 @nvtx.range("running_total")

@@ -59,6 +59,10 @@ impl Playback {
             resource: Vec::new(),
             parent: None,
         };
+        let moved = |time: Time| Time(time.0.saturating_add(shift));
+        let start = |process: &Process| {
+            start(process).with_holes(recorded.holes.iter().map(|&(from, to)| (moved(from), moved(to))))
+        };
         let take = |mut event: Event| {
             event.shift(shift);
             match &mut event {

@@ -1,7 +1,8 @@
 //! `cupti-otel report`.
 
 use std::error::Error;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -9,13 +10,14 @@ use std::time::Duration;
 use clap::Args;
 
 use super::replay::with_progress;
-use super::{FAILURE, fail};
+use super::{BAD_USAGE, FAILURE, fail, say};
 use crate::recording::Recording;
 use crate::report::baseline::Comparison;
 use crate::report::guards::Limits;
-use crate::report::{Report, json, text};
+use crate::report::{Report, html, json, perfetto, text};
 use crate::settings::{Flags, Settings};
 use crate::summary::findings::Kind;
+use crate::summary::units::count;
 
 pub const AFTER_HELP: &str = "\
 Examples:
@@ -33,6 +35,12 @@ pub struct ReportArgs {
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
+    /// Also write a page that works offline, with a timeline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Also write a trace for Perfetto
+    #[arg(long, value_name = "FILE")]
+    perfetto: Option<PathBuf>,
     /// Show which kernels are slower or faster than in this recording
     #[arg(long, value_name = "RECORDING")]
     baseline: Option<PathBuf>,
@@ -87,24 +95,52 @@ pub fn report(args: &ReportArgs, settings: &Settings) -> ExitCode {
 }
 
 fn attempt(args: &ReportArgs, settings: &Settings) -> Result<ExitCode, Box<dyn Error>> {
-    let report = read(&args.recording, settings)?;
-    let baseline = args.baseline.as_deref().map(|path| read(path, settings)).transpose()?;
+    if args.html.is_some() && args.html == args.perfetto {
+        return Ok(fail(BAD_USAGE, "--html and --perfetto name the same file"));
+    }
+    let baseline = args.baseline.as_deref().map(|path| read(path, settings, false)).transpose()?;
+    let report = read(&args.recording, settings, args.html.is_some() || args.perfetto.is_some())?;
     let comparison = baseline.map(|baseline| Comparison::new(&baseline, &report));
     let outcomes = args.limits().check(&report, comparison.as_ref());
-    let printed = match args.json {
-        true => format!("{:#}\n", json::document(&report, comparison.as_ref(), &outcomes)),
-        false => text::render(&report, comparison.as_ref(), &outcomes),
-    };
+    let document = json::document(&report, comparison.as_ref(), &outcomes);
+    let printed =
+        if args.json { json::render(&document) } else { text::render(&report, comparison.as_ref(), &outcomes) };
     // A reader that has seen enough, such as `head`, changes no status.
-    match io::stdout().write_all(printed.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(format!("cannot print: {error}").into()),
-        _ if outcomes.iter().all(|outcome| outcome.passed) => Ok(ExitCode::SUCCESS),
-        _ => Ok(ExitCode::from(FAILURE)),
+    if let Some(error) =
+        io::stdout().write_all(printed.as_bytes()).err().filter(|it| it.kind() != io::ErrorKind::BrokenPipe)
+    {
+        return Err(format!("cannot print: {error}").into());
     }
+    if let Some(path) = &args.html {
+        let title = args.recording.file_name().unwrap_or_default().to_string_lossy();
+        save(path, |out| html::write(&title, &report, &document, out))?;
+    }
+    if let Some(path) = &args.perfetto {
+        save(path, |out| perfetto::write(&report, out))?;
+    }
+    if report.timeline.left_out > 0 {
+        say(format_args!(
+            "the timeline is full, and leaves out {} slices. All else counts them",
+            count(report.timeline.left_out)
+        ));
+    }
+    Ok(if outcomes.iter().all(|outcome| outcome.passed) { ExitCode::SUCCESS } else { ExitCode::from(FAILURE) })
 }
 
-fn read(path: &Path, settings: &Settings) -> Result<Report, Box<dyn Error>> {
+fn read(path: &Path, settings: &Settings, wants_timeline: bool) -> Result<Report, Box<dyn Error>> {
     let mut recording = Recording::open(path)?;
     let bytes = recording.bytes;
-    Ok(with_progress("reading", bytes, |progress| Report::read(&mut recording, settings, || None, progress))?)
+    Ok(with_progress("reading", bytes, |progress| Report::read(&mut recording, settings, wants_timeline, progress))?)
+}
+
+pub fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), String> {
+    if Recording::open(path).is_ok() {
+        return Err(format!("{} is a recording, so it was left as it is. Give another path", path.display()));
+    }
+    let attempt = || {
+        let mut out = BufWriter::new(File::create(path)?);
+        write(&mut out)?;
+        out.flush()
+    };
+    attempt().map_err(|error| format!("{} cannot be written: {error}", path.display()))
 }

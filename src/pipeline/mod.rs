@@ -131,6 +131,12 @@ impl Pipeline {
         }
     }
 
+    /// Stretches of time, in order, whose events are missing from a recording.
+    pub fn with_holes(mut self, holes: impl Iterator<Item = (Time, Time)>) -> Self {
+        self.outputs.findings.note_holes(holes);
+        self
+    }
+
     pub fn observed_by(mut self, observer: Option<Rc<RefCell<dyn Observer>>>) -> Self {
         self.outputs.observer = observer;
         self
@@ -227,6 +233,7 @@ impl Pipeline {
                     self.outputs.ledger.aggregated(1);
                     continue;
                 }
+                self.outputs.findings.expect_range(range, *time);
             }
             self.correlator.push(item, self.now);
         }
@@ -293,7 +300,7 @@ impl Pipeline {
     /// With this many findings, and kernels of each device, at most.
     pub fn summary_of_top(&mut self, most: usize) -> Summary {
         let Outputs { directory, metrics, findings, ledger, .. } = &mut self.outputs;
-        let (time, findings) = (findings.time(), findings.list(most, directory));
+        let (time, findings) = (findings.time(), findings.list(most, &self.profiles, directory));
         Summary {
             identity: self.identity.clone(),
             records: ledger.counts(),

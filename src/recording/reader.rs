@@ -26,6 +26,8 @@ pub struct RecordedProcess {
     frames: Vec<(u64, usize)>,
     pub end: Time,
     pub missing_frames: u32,
+    /// The times of the frames on each side of those.
+    pub holes: Vec<(Time, Time)>,
 }
 
 /// Bytes that belong to no whole frame.
@@ -117,6 +119,7 @@ impl Recording {
             if let Some((index, next)) = known.get_mut(&header.process) {
                 let process = &mut self.processes[*index];
                 process.missing_frames = process.missing_frames.saturating_add(header.sequence.saturating_sub(*next));
+                process.holes.extend((header.sequence > *next).then_some((process.end, header.time)));
                 process.frames.push((at, length));
                 process.end = header.time;
                 *next = header.sequence.wrapping_add(1);

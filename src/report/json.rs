@@ -6,6 +6,8 @@ use super::baseline::{Change, Comparison, mean_nanos};
 use super::guards::Outcome;
 use super::{Report, text};
 use crate::event::seconds;
+use crate::guest::log::printable;
+use crate::profile::digest::{Digest, HotLine, KernelStalls, StallTotal};
 use crate::semconv;
 use crate::summary::findings::DeviceTime;
 use crate::summary::render::{total, totals};
@@ -28,12 +30,25 @@ pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Ou
         "totals": work(&devices),
         "kernels": report.kernels().iter().map(kernel).collect::<Value>(),
         "copies": copies.into_iter().map(copy).collect::<Value>(),
+        "pc_samples": Digest::merge(summaries.iter().map(|it| &it.samples)).kernels.iter().map(sampled).collect::<Value>(),
         "processes": summaries.iter().map(process).collect::<Value>(),
         "straggler": ranks::straggler(summaries).map(straggler),
         "baseline": comparison.map(|it| it.kernels.iter().map(change).collect::<Value>()),
         "guards": outcomes.iter().map(outcome).collect::<Value>(),
         "warnings": text::warnings(report),
     })
+}
+
+/// JSON may hold some control characters as they are, but it is often shown in a terminal.
+pub fn render(document: &Value) -> String {
+    let mut text = String::new();
+    for character in format!("{document:#}\n").chars() {
+        match character >= '\x7f' && printable(&character.to_string()).starts_with('\\') {
+            true => text += &format!("\\u{:04x}", u32::from(character)),
+            false => text.push(character),
+        }
+    }
+    text
 }
 
 fn finding(Merged { finding, processes }: &Merged) -> Value {
@@ -46,6 +61,7 @@ fn finding(Merged { finding, processes }: &Merged) -> Value {
         "count": finding.count,
         "subject": finding.subject,
         "range": finding.range,
+        "stack": finding.stack,
         "processes": processes,
         "worst": {
             "seconds": seconds(worst.nanos),
@@ -86,6 +102,16 @@ fn work(devices: &[&DeviceSummary]) -> Value {
 
 fn kernel(kernel: &KernelTotal) -> Value {
     json!({"name": kernel.name, "launches": kernel.launches, "seconds": seconds(kernel.nanos)})
+}
+
+fn sampled(kernel: &KernelStalls) -> Value {
+    let stalls = |stalls: &[StallTotal]| -> Value {
+        stalls.iter().map(|stall| json!({"reason": stall.reason, "samples": stall.samples})).collect()
+    };
+    let line =
+        |it: &HotLine| json!({"place": it.place.to_string(), "samples": it.samples, "stalls": stalls(&it.stalls)});
+    let lines: Value = kernel.lines.iter().map(line).collect();
+    json!({"name": kernel.name, "samples": kernel.samples, "stalls": stalls(&kernel.stalls), "lines": lines})
 }
 
 fn process(summary: &Summary) -> Value {

@@ -2,13 +2,17 @@
 
 pub mod baseline;
 pub mod guards;
+pub mod html;
 pub mod json;
+pub mod perfetto;
 pub mod text;
+pub mod timeline;
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::rc::Rc;
 
+use self::timeline::{Capture, Timeline};
 use crate::event::Process;
 use crate::exporter::SpanBatch;
 use crate::pipeline::{Observer, Pipeline, Sink};
@@ -25,6 +29,8 @@ pub struct Report {
     pub summaries: Vec<Summary>,
     /// What is missing from the recording.
     pub flaws: Vec<String>,
+    /// Empty unless it was asked for.
+    pub timeline: Timeline,
 }
 
 struct Nowhere;
@@ -40,19 +46,19 @@ impl Sink for Nowhere {
 }
 
 impl Report {
-    /// `observer` is asked for each process in turn.
     pub fn read(
         recording: &mut Recording,
         settings: &Settings,
-        mut observer: impl FnMut() -> Option<Rc<RefCell<dyn Observer>>>,
+        wants_timeline: bool,
         mut progress: impl FnMut(usize),
     ) -> Result<Self, RecordingError> {
         let mut settings = settings.clone();
         settings.pipeline.sampler = Sampler { follows_parent: false, ratio: 0.0 };
         let mut flaws: Vec<String> = recording.flaws.iter().map(|flaw| format!("The recording {flaw}.")).collect();
-        let mut summaries = Vec::new();
+        let (mut summaries, capture) = (Vec::new(), Rc::<RefCell<Capture>>::default());
+        let observer = wants_timeline.then(|| Rc::clone(&capture) as Rc<RefCell<dyn Observer>>);
         for recorded in recording.processes.clone() {
-            let observer = observer();
+            capture.borrow_mut().start_process(summaries.len());
             let start = |process: &Process| {
                 Pipeline::new(process, &settings, Default::default(), Rc::new(Nowhere)).observed_by(observer.clone())
             };
@@ -66,7 +72,8 @@ impl Report {
             summaries.push(summary);
         }
         flaws.truncate(MOST_FLAWS);
-        Ok(Self { summaries, flaws })
+        let timeline = observer.map(|_| capture.take().finish(&summaries)).unwrap_or_default();
+        Ok(Self { summaries, flaws, timeline })
     }
 
     /// Over all devices and processes, hottest first.

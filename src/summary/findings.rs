@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::units::{bytes, count, counted, duration};
-use crate::event::{DeviceId, Parent, ThreadId, Time};
+use crate::event::{DeviceId, NameId, Parent, ThreadId, Time};
 
 /// Between the names of nested ranges.
 pub const RANGE_SEPARATOR: &str = " > ";
@@ -68,6 +68,8 @@ pub struct Finding {
     pub nanos: u64,
     pub worst: Instance,
     pub thread_name: Option<String>,
+    /// Where the worst one's kernel is launched from, innermost first.
+    pub stack: Vec<String>,
 }
 
 /// One occurrence.
@@ -80,6 +82,8 @@ pub struct Instance {
     pub device: DeviceId,
     pub thread: Option<ThreadId>,
     pub span: Option<Parent>,
+    /// Its own kernel, or the one launched next to it.
+    pub kernel: NameId,
     /// Bytes copied, allocated or loaded, or blocks in the grid.
     pub size: u64,
     pub multiprocessors: u32,
@@ -95,56 +99,42 @@ impl Finding {
     }
 
     pub fn message(&self) -> String {
-        let Instance { nanos, size, multiprocessors, start, end, .. } = self.worst;
-        let subject = self.subject.as_deref().unwrap_or_default();
-        let times = |one, many| counted(self.count, one, many);
-        let up_to = if self.count == 1 { "" } else { "up to " };
+        let Instance { nanos, size, multiprocessors, .. } = self.worst;
+        let (subject, number) = (self.subject.as_deref().unwrap_or_default(), count(self.count));
+        let (times, up_to) =
+            if self.count == 1 { ("once".to_owned(), "") } else { (format!("{number} times"), "up to ") };
+        let worst = format!("{up_to}{}", duration(nanos));
         match self.kind {
-            Kind::LongKernel => format!("{subject} ran {} for {up_to}{}", times("time", "times"), duration(nanos)),
-            Kind::IdleGap if subject == NOT_STARTED => {
-                format!("{} of {up_to}{} with work queued", times("idle gap", "idle gaps"), duration(nanos))
-            }
+            Kind::LongKernel => format!("{subject} ran {times} for {worst}"),
             Kind::IdleGap => {
-                let host = match self.subject.as_deref().or(self.innermost_range()) {
-                    Some(activity) => format!("was in {activity}"),
-                    None => "ran its own code".to_owned(),
+                let why = match self.subject.as_deref().or(self.innermost_range()) {
+                    Some(NOT_STARTED) => "with work queued".to_owned(),
+                    Some(activity) => format!("while the host was in {activity}"),
+                    None => "while the host ran its own code".to_owned(),
                 };
-                format!("{} of {up_to}{} while the host {host}", times("idle gap", "idle gaps"), duration(nanos))
+                format!("The GPU sat idle {times} for {worst} {why}")
             }
-            Kind::LaunchBound => {
-                format!("The GPU waited for {} launches longer than it took to run them", count(self.count))
-            }
-            Kind::SyncInLoop => format!("{} in a loop left the GPU idle: {subject}", times("wait", "waits")),
+            Kind::LaunchBound => format!("{number} launches came more slowly than the GPU ran them"),
+            Kind::SyncInLoop => format!("{subject} emptied the GPU's queue {times}"),
             Kind::ReadbackInLoop => {
+                format!("The host waited {times} for a small copy from the GPU, such as {}", bytes(size))
+            }
+            Kind::PageableCopy => format!("Pageable memory was copied {subject} {times}, such as {}", bytes(size)),
+            Kind::AllocationChurn => format!("Memory was freed with {subject} and allocated again {times}"),
+            Kind::LateLoad => format!("Code was compiled or loaded {times} after the warm-up, for {worst}"),
+            Kind::SmallGrid => {
                 format!(
-                    "The host waited for {} from the GPU, such as {}",
-                    times("small copy", "small copies"),
-                    bytes(size)
+                    "{subject} ran {times} with {} for {multiprocessors} multiprocessors",
+                    counted(size, "block", "blocks")
                 )
             }
-            Kind::PageableCopy => {
-                format!("{} {subject} used pageable memory, such as {}", times("copy", "copies"), bytes(size))
-            }
-            Kind::AllocationChurn => {
-                format!("Memory was freed with {subject} and allocated again {}", times("time", "times"))
-            }
-            Kind::LateLoad => format!(
-                "Code was compiled or loaded {} after the warm-up, taking {up_to}{}",
-                times("time", "times"),
-                duration(end.nanos_since(start))
-            ),
-            Kind::SmallGrid => format!(
-                "{subject} ran {} with {} for {multiprocessors} multiprocessors",
-                times("time", "times"),
-                counted(size, "block", "blocks")
-            ),
         }
     }
 
     pub fn advice(&self) -> &'static str {
         match self.kind {
             Kind::LongKernel if self.subject.as_deref().is_some_and(is_communication) => {
-                "A collective lasts until its slowest rank joins. Compare the ranks with `cupti-otel report`."
+                "A collective lasts until its slowest rank joins. A report of all ranks names it."
             }
             Kind::LongKernel => {
                 "Use a lower precision or a better algorithm, or split it so that other work gets a turn."
@@ -166,7 +156,7 @@ impl Finding {
             }
             Kind::SyncInLoop => "Wait once after the loop. Work on a stream keeps its order, and events order streams.",
             Kind::ReadbackInLoop => {
-                "Keep the values on the GPU and fetch them together. Look for .item(), .cpu() and `if tensor`."
+                "Keep the values on the GPU and fetch them together. Look for .item(), .cpu() and tensors in conditions."
             }
             Kind::PageableCopy => {
                 "Use pinned memory (pin_memory, cudaMallocHost) and copy asynchronously (non_blocking)."

@@ -104,8 +104,10 @@ pub fn findings(summaries: &[Summary], most: usize) -> Vec<String> {
         [
             format!("  {:>9}  {}: {}", duration(finding.nanos), finding.kind.name(), finding.message()),
             format!("  {:>9}  at {}", "", site(merged, summaries)),
-            format!("  {:>9}  Try: {}", "", finding.advice()),
         ]
+        .into_iter()
+        .chain((!finding.stack.is_empty()).then(|| format!("  {:>9}  near {}", "", finding.stack.join(" < "))))
+        .chain([format!("  {:>9}  Try: {}", "", finding.advice())])
     });
     let more = merged.len().checked_sub(most).filter(|&more| more > 0).map(|more| {
         format!(

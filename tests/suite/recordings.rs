@@ -169,6 +169,9 @@ fn a_long_replay_shows_a_progress_bar_on_a_terminal() {
 fn check_demo(receiver: &Receiver, options: &[&str], endpoint: &str) {
     let (status, said) = cupti_otel(&[&["demo"], options].concat(), endpoint);
     assert!(status == Some(0) && said.contains("so this replays a recording") && said.contains("was busy"), "{said}");
+    let page = said.trim_end().rsplit_once(", open ").unwrap().1;
+    assert!(fs::read_to_string(page).unwrap().contains("launch_bound"));
+    fs::remove_file(page).unwrap();
     let (spans, metrics) = (Spans::new(receiver.spans()), Metrics::new(&receiver.metric_requests()));
     assert!(spans.of("kernel").iter().any(|kernel| spans.path(kernel).contains("train step > forward")));
     assert_eq!(

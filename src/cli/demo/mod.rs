@@ -4,15 +4,19 @@ mod own_spans;
 pub mod program;
 
 use std::error::Error;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use self::own_spans::OwnSpans;
 use super::replay::{conclude, export};
+use super::report::save;
+use super::run::private_folder;
 use super::{BAD_USAGE, FAILURE, fail, say};
 use crate::Builder;
-use crate::guest::Environment;
+use crate::guest::{Environment, log};
 use crate::recording::{self, Recording};
 use crate::replay::shift_to_present;
+use crate::report::{Report, html, json};
 use crate::settings::Settings;
 
 /// Made by `examples/gpt2.py`.
@@ -33,7 +37,10 @@ pub fn demo(mut settings: Settings, environment: &Environment) -> ExitCode {
 }
 
 fn trace_live(settings: &Settings, environment: &Environment) -> Result<ExitCode, Box<dyn Error>> {
-    let tracing = Builder::new().start_with(settings.clone(), environment)?;
+    // The page is made from a recording.
+    let folder = private_folder().ok();
+    let record = settings.record.clone().or(folder.as_ref().map(|folder| folder.path().join("demo.rec")));
+    let tracing = Builder::new().start_with(Settings { record: record.clone(), ..settings.clone() }, environment)?;
     if !tracing.is_active() {
         return replay("this machine's GPU cannot be traced", settings);
     }
@@ -45,7 +52,14 @@ fn trace_live(settings: &Settings, environment: &Environment) -> Result<ExitCode
     if summary.as_ref().is_none_or(|summary| summary.export.spans_accepted > 0) {
         own_spans.send(settings).map_err(|error| format!("the demo's own spans could not be sent: {error}"))?;
     }
-    Ok(summary.map_or(ExitCode::SUCCESS, |summary| conclude(&[summary])))
+    let status = summary.map_or(ExitCode::SUCCESS, |summary| conclude(&[summary]));
+    offer_page(|| {
+        write_page(
+            &mut Recording::open(record.as_deref().ok_or("there is no temporary folder. Set TMPDIR")?)?,
+            settings,
+        )
+    });
+    Ok(status)
 }
 
 fn replay(cause: &str, settings: &Settings) -> Result<ExitCode, Box<dyn Error>> {
@@ -57,5 +71,21 @@ fn replay(cause: &str, settings: &Settings) -> Result<ExitCode, Box<dyn Error>> 
     }
     let mut recording = Recording::from_bytes("the demo's recording", RECORDING)?;
     let shift = shift_to_present(&recording);
-    Ok(export(&mut recording, settings, shift))
+    let status = export(&mut recording, settings, shift);
+    offer_page(|| write_page(&mut recording, settings));
+    Ok(status)
+}
+
+fn offer_page(write: impl FnOnce() -> Result<PathBuf, Box<dyn Error>>) {
+    match write() {
+        Ok(path) => say(format_args!("for the findings and a timeline, open {}", path.display())),
+        Err(error) => log::warn(format_args!("the demo's page was not written: {error}")),
+    }
+}
+
+fn write_page(recording: &mut Recording, settings: &Settings) -> Result<PathBuf, Box<dyn Error>> {
+    let report = Report::read(recording, settings, true, |_| ())?;
+    let (_, path) = tempfile::Builder::new().prefix("cupti-otel-demo-").suffix(".html").tempfile()?.keep()?;
+    save(&path, |out| html::write("the demo", &report, &json::document(&report, None, &[]), out))?;
+    Ok(path)
 }

@@ -18,7 +18,9 @@ pub struct Coverage {
     start: Time,
     /// Pauses and losses, by their starts.
     blackouts: VecDeque<(Time, Time)>,
-    /// Timed launches that are with the correlator, in the program's order.
+    /// Known from the start, in a damaged recording.
+    holes: Vec<(Time, Time)>,
+    /// Launches that are with the correlator, in the program's order.
     expected: VecDeque<CorrelationId>,
     /// Those that later ones went past. They may be running all the while.
     overtaken: HashSet<CorrelationId>,
@@ -26,19 +28,20 @@ pub struct Coverage {
 
 impl Coverage {
     pub fn new(start: Time) -> Self {
-        Self { start, blackouts: VecDeque::new(), expected: VecDeque::new(), overtaken: HashSet::default() }
+        let (blackouts, holes, expected, overtaken) = Default::default();
+        Self { start, blackouts, holes, expected, overtaken }
     }
 
     #[inline]
     pub fn expect(&mut self, call: &Call) {
-        if is_timed(call) && self.expected.len() < MOST_EXPECTED {
+        if call.ran_work() && self.expected.len() < MOST_EXPECTED {
             self.expected.push_back(call.correlation);
         }
     }
 
     #[inline]
     pub fn arrive(&mut self, call: &Call) {
-        if is_timed(call) && (self.overtaken.is_empty() || !self.overtaken.remove(&call.correlation)) {
+        if call.ran_work() && (self.overtaken.is_empty() || !self.overtaken.remove(&call.correlation)) {
             while let Some(earlier) = self.expected.pop_front().filter(|&next| next != call.correlation) {
                 if self.overtaken.len() < MOST_EXPECTED {
                     self.overtaken.insert(earlier);
@@ -72,6 +75,10 @@ impl Coverage {
         }
     }
 
+    pub fn note_holes(&mut self, holes: impl Iterator<Item = (Time, Time)>) {
+        self.holes = holes.map(|(start, end)| (start, end + AROUND_A_LOSS)).collect();
+    }
+
     fn black_out(&mut self, start: Time, end: Time) {
         if self.blackouts.len() == MOST_BLACKOUTS
             && let Some((oldest, _)) = self.blackouts.pop_front()
@@ -83,11 +90,8 @@ impl Coverage {
 
     #[inline]
     pub fn has_blackout(&self, start: Time, end: Time) -> bool {
-        self.blackouts.iter().rev().take_while(|blackout| start < blackout.1).any(|blackout| blackout.0 < end)
+        let next_hole = self.holes.get(self.holes.partition_point(|hole| hole.1 <= start));
+        next_hole.is_some_and(|hole| hole.0 < end)
+            || self.blackouts.iter().rev().take_while(|blackout| start < blackout.1).any(|blackout| blackout.0 < end)
     }
-}
-
-#[inline]
-fn is_timed(call: &Call) -> bool {
-    call.weight > 0.0 && call.ran_work()
 }

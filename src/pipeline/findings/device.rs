@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Shared;
+use super::request::LatestRequest;
 use super::stretch::Stretch;
 use super::tallies::{Occurrence, Place, Subject};
 use crate::event::{Call, CallKind, DeviceId, Direction, NameId, Op, Shape, Time, Timing, Work};
@@ -55,9 +56,9 @@ pub struct DeviceWatch {
     longest_gap: u64,
     /// The time since the frontier that loading code accounts for.
     explained: u64,
-    /// The application's trace that launched last.
-    trace: Option<[u8; 16]>,
+    pub request: LatestRequest,
     latest: Latest,
+    latest_kernel: NameId,
     wait: Option<Wait>,
     stretch: Stretch,
 }
@@ -65,12 +66,6 @@ pub struct DeviceWatch {
 impl DeviceWatch {
     pub fn new(id: DeviceId) -> Self {
         Self { id, ..Self::default() }
-    }
-
-    /// A server that waits between requests has no problem.
-    #[inline]
-    pub fn is_new_request(&self, scope: &Scope) -> bool {
-        self.trace.zip(scope.parent).is_some_and(|(last, parent)| last != parent.trace_id)
     }
 
     pub fn explain(&mut self, start: Time, end: Time) {
@@ -99,7 +94,8 @@ impl DeviceWatch {
             Latest::Readback(bytes) => (Kind::ReadbackInLoop, Subject::None, bytes),
             Latest::Work => (Kind::SyncInLoop, Subject::Function(call.function), 0),
         };
-        let occurrence = Occurrence::new(kind, subject, self.id, (call.start, call.end)).sized(size);
+        let occurrence =
+            Occurrence::new(kind, subject, self.id, (call.start, call.end)).sized(size).near(self.latest_kernel);
         self.wait = Some(Wait { occurrence, place: Place::of(call, scope), drained });
     }
 
@@ -111,6 +107,9 @@ impl DeviceWatch {
         let gap = times.and_then(|(start, _)| self.gap_before(start, launch, shared));
         if times.is_none() || !launch.ops.iter().all(Op::is_timed) {
             call.into_iter().for_each(|call| self.go_blind(call.start, call.end));
+        }
+        if let Some(call) = call.filter(|call| call.kind == CallKind::Kernel) {
+            self.latest_kernel = call.kernel;
         }
         let waited = self.wait.is_some();
         if waited {
@@ -125,7 +124,8 @@ impl DeviceWatch {
             }
             _ => self.stretch.interrupt(),
         }
-        (self.explained, self.trace, self.latest) = (0, scope.parent.map(|parent| parent.trace_id), Latest::Work);
+        (self.explained, self.latest) = (0, Latest::Work);
+        self.request.follow(scope);
         if let Some(call) = call.filter(|call| call.kind == CallKind::Memcpy) {
             self.note_copy(call, launch, shared.limits.small_copy, directory);
         }
@@ -174,7 +174,7 @@ impl DeviceWatch {
         let by_calls =
             || (drained && !shared.coverage.has_blackout(returned, launched)).then(|| launched.nanos_since(returned));
         let idle = gap.or_else(by_calls).unwrap_or(0).saturating_sub(self.explained);
-        if (1..shared.limits.long_gap).contains(&idle) && !self.is_new_request(&launch.scope) {
+        if (1..shared.limits.long_gap).contains(&idle) && !self.request.is_over(&launch.scope) {
             shared.tallies.add(occurrence.costing(idle), &place);
         }
     }
@@ -190,9 +190,9 @@ impl DeviceWatch {
             Some(call) if call.end.nanos_since(self.frontier) < gap / 2 => (Subject::Queue, Place::of_launch(launch)),
             _ => shared.host.blame(self.frontier, start, Place::of_launch(launch)),
         };
-        if subject != Subject::None || place.scope.range.is_some() || !self.is_new_request(&launch.scope) {
+        if subject != Subject::None || place.scope.range.is_some() || !self.request.is_over(&launch.scope) {
             let occurrence = Occurrence::new(Kind::IdleGap, subject, self.id, (self.frontier, start));
-            shared.tallies.add(occurrence.costing(unexplained), &place);
+            shared.tallies.add(occurrence.costing(unexplained).near(self.latest_kernel), &place);
         }
     }
 
@@ -242,13 +242,13 @@ impl DeviceWatch {
     fn look_at_kernel(
         &self,
         op: &Op,
-        (name, shape): (NameId, Shape),
+        (kernel, shape): (NameId, Shape),
         launch: &Launch,
         shared: &mut Shared,
         directory: &mut Directory,
     ) {
-        let name = directory.kernel(name);
-        let occurrence = |kind| Occurrence::new(kind, Subject::Kernel(name), self.id, (op.start, op.end));
+        let name = directory.kernel(kernel);
+        let occurrence = |kind| Occurrence::new(kind, Subject::Kernel(name), self.id, (op.start, op.end)).near(kernel);
         if op.nanos() >= shared.limits.long_kernel {
             shared.tallies.add(occurrence(Kind::LongKernel), &Place::of_launch(launch));
         }

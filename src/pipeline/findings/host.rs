@@ -8,7 +8,11 @@ use super::tallies::{Place, Subject, enclosing};
 use crate::event::{Call, CallKind, Time};
 use crate::pipeline::item::{Range, Scope};
 
-const REMEMBERED: usize = 32;
+const MOST_CALLS: usize = 32;
+/// They are noted as they end, which may be seconds before the launches of that time are seen.
+const MOST_RANGES: usize = 1024;
+/// A range that outlasts a gap, is this many times longer and is not around its launch says nothing about it.
+const UNRELATED: u64 = 8;
 
 #[derive(Clone)]
 struct Activity {
@@ -21,14 +25,16 @@ struct Activity {
 pub struct Host {
     /// Nothing shorter can fill half of a long gap.
     shortest: u64,
-    ended: VecDeque<Activity>,
-    /// When it was last known to be doing something else than what it does now.
+    /// Both have the latest first.
+    calls: VecDeque<Activity>,
+    ranges: VecDeque<Activity>,
+    /// The end of the latest call or range, in the order of the launches.
     pub accounted_until: Time,
 }
 
 impl Host {
     pub fn new(long_gap: u64) -> Self {
-        Self { shortest: long_gap / 2, ended: VecDeque::new(), accounted_until: Time::MAX }
+        Self { shortest: long_gap / 2, calls: VecDeque::new(), ranges: VecDeque::new(), accounted_until: Time::MAX }
     }
 
     #[inline]
@@ -37,30 +43,29 @@ impl Host {
         // A wait is the GPU's doing, and not what it waits for.
         if call.end.nanos_since(call.start) >= self.shortest && call.kind != CallKind::Synchronize {
             let (subject, place) = (Subject::Function(call.function), Place::of(call, scope));
-            self.remember(Activity { start: call.start, end: call.end, subject, place });
+            self.calls.truncate(MOST_CALLS - 1);
+            self.calls.push_front(Activity { start: call.start, end: call.end, subject, place });
         }
     }
 
     pub fn note_range(&mut self, range: &Rc<Range>, end: Time) {
-        self.accounted_until = self.accounted_until.max(end);
         if end.nanos_since(range.start) >= self.shortest {
-            self.remember(Activity::of(range, end));
+            self.ranges.truncate(MOST_RANGES - 1);
+            self.ranges.push_front(Activity::of(range, end));
         }
-    }
-
-    fn remember(&mut self, activity: Activity) {
-        self.ended.truncate(REMEMBERED - 1);
-        self.ended.push_front(activity);
     }
 
     /// The narrowest call or range that fills half of the gap, on the launching thread if that has one.
     pub fn blame(&self, start: Time, end: Time, launcher: Place) -> (Subject, Place) {
-        let open = enclosing(launcher.scope.range.as_ref()).map(|range| Activity::of(range, Time::MAX));
-        let fills_half = |it: &Activity| it.end.min(end).nanos_since(it.start.max(start)) >= end.nanos_since(start) / 2;
-        let candidates = self.ended.iter().cloned().chain(open).filter(fills_half);
-        let narrowest = candidates.min_by_key(|it| (it.place.thread != launcher.thread, Reverse(it.start), it.end));
-        match narrowest {
-            Some(activity) => (activity.subject, activity.place),
+        let gap = end.nanos_since(start);
+        let open: Vec<_> =
+            enclosing(launcher.scope.range.as_ref()).map(|range| Activity::of(range, Time::MAX)).collect();
+        let ended = self.ranges.iter().take_while(|range| start < range.end);
+        let related = ended.filter(|range| range.end <= end || range.end.nanos_since(range.start) / UNRELATED <= gap);
+        let fills_half = |it: &&Activity| it.end.min(end).nanos_since(it.start.max(start)) >= gap / 2;
+        let candidates = self.calls.iter().chain(related).chain(&open).filter(fills_half);
+        match candidates.min_by_key(|it| (it.place.thread != launcher.thread, Reverse(it.start), it.end)) {
+            Some(activity) => (activity.subject, activity.place.clone()),
             None => (Subject::None, Place { scope: Scope { range: None, ..launcher.scope }, ..launcher }),
         }
     }

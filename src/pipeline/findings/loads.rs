@@ -58,11 +58,11 @@ impl Loads {
         // A compiler runs before an explicit load and calls no CUDA, so the silence before the call is its time.
         let silent_since = scope.range.iter().map(|range| range.start).fold(shared.host.accounted_until, Time::max);
         let was_compiled = call.kind == CallKind::LoadModule
-            && !device.is_new_request(scope)
+            && !device.request.is_over(scope)
             && !shared.coverage.has_blackout(silent_since, call.start);
         let start = if was_compiled { silent_since.min(call.start) } else { call.start };
         device.explain(start, call.end);
-        let occurrence = Occurrence::new(Kind::LateLoad, Subject::None, device.id, (start, call.end));
+        let occurrence = Occurrence::new(Kind::LateLoad, Subject::None, device.id, (start, call.end)).near(call.kernel);
         shared.tallies.add(occurrence.sized(call.module_bytes.into()), &Place::of(call, scope));
     }
 }

@@ -6,6 +6,8 @@ mod device;
 mod events;
 mod host;
 mod loads;
+mod request;
+mod stacks;
 mod stretch;
 mod tallies;
 
@@ -20,7 +22,8 @@ use self::loads::Loads;
 use self::tallies::Tallies;
 use super::directory::Directory;
 use super::item::{Launch, Range};
-use crate::event::{Call, CallKind, DeviceId, SourceState, Time};
+use super::profiles::Profiles;
+use crate::event::{Call, CallKind, DeviceId, NameId, SourceState, Time};
 use crate::settings::Thresholds;
 use crate::summary::findings::{DeviceTime, Finding, Kind};
 
@@ -100,8 +103,13 @@ impl Findings {
         }
     }
 
-    pub fn end_range(&mut self, range: &Rc<Range>, time: Time) {
+    /// Takes each range's end as it enters the correlator.
+    pub fn expect_range(&mut self, range: &Rc<Range>, time: Time) {
         self.shared.host.note_range(range, time);
+    }
+
+    pub fn end_range(&mut self, range: &Range, time: Time) {
+        self.shared.host.accounted_until = self.shared.host.accounted_until.max(time);
         if loads::is_warm_up(range) {
             self.loads.end_warm_up();
         }
@@ -118,14 +126,22 @@ impl Findings {
         self.shared.coverage.note_loss(now);
     }
 
+    pub fn note_holes(&mut self, holes: impl Iterator<Item = (Time, Time)>) {
+        self.shared.coverage.note_holes(holes);
+    }
+
     /// Occurrences so far, of every kind. Nothing if findings are off.
     pub fn counts(&self) -> impl Iterator<Item = (Kind, u64)> {
         self.shared.tallies.counts()
     }
 
     /// The costliest first.
-    pub fn list(&self, most: usize, directory: &Directory) -> Vec<Finding> {
-        self.shared.tallies.list(most, directory)
+    pub fn list(&self, most: usize, profiles: &Profiles, directory: &Directory) -> Vec<Finding> {
+        let mut findings = self.shared.tallies.list(most, directory);
+        for Finding { worst, stack, .. } in findings.iter_mut().filter(|it| it.worst.kernel != NameId::UNKNOWN) {
+            *stack = stacks::shared_frames(profiles.callers_of(worst.kernel), worst.thread, directory);
+        }
+        findings
     }
 
     pub fn time(&mut self) -> Vec<DeviceTime> {

@@ -51,7 +51,7 @@ impl Stretch {
         let holds_first = |range: &&Rc<Range>| enclosing(self.first_range.as_ref()).any(|it| Rc::ptr_eq(it, range));
         let mut place = Place::of(call, scope);
         place.scope.range = enclosing(scope.range.as_ref()).find(holds_first).cloned();
-        let occurrence = Occurrence::new(Kind::LaunchBound, Subject::None, device, (self.start, end));
+        let occurrence = Occurrence::new(Kind::LaunchBound, Subject::None, device, (self.start, end)).near(call.kernel);
         tallies.add(Occurrence { count: LAUNCHES, weight: call.weight, ..occurrence.costing(self.idle) }, &place);
     }
 }

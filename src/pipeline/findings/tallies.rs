@@ -105,6 +105,10 @@ impl Occurrence {
         Self { instance: Instance { nanos, ..self.instance }, ..self }
     }
 
+    pub fn near(self, kernel: NameId) -> Self {
+        Self { instance: Instance { kernel, ..self.instance }, ..self }
+    }
+
     pub fn sized(self, size: u64) -> Self {
         Self { instance: Instance { size, ..self.instance }, ..self }
     }
@@ -248,6 +252,7 @@ impl Tallies {
             count: sum.count,
             nanos: sum.nanos,
             worst: sum.worst,
+            stack: Vec::new(),
             thread_name: sum.worst.thread.and_then(|thread| directory.thread_name(thread)).map(str::to_owned),
         }
     }

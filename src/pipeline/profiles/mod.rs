@@ -11,8 +11,8 @@ use opentelemetry_proto::tonic::resource::v1::Resource;
 use self::callers::Callers;
 use self::window::Window;
 use super::Outputs;
-use crate::event::{CallGraph, Sampling, Time};
-use crate::profile::{Profile, otlp};
+use crate::event::{CallGraph, NameId, Sampling, Time};
+use crate::profile::{Caller, Profile, otlp};
 use crate::settings::Settings;
 
 const EXPORT_INTERVAL: Duration = Duration::from_secs(10);
@@ -66,6 +66,10 @@ impl Profiles {
         while self.graph_entries > MOST_GRAPH_ENTRIES {
             self.graph_entries -= self.call_graphs.pop_front().as_ref().map_or(self.graph_entries, entries);
         }
+    }
+
+    pub(super) fn callers_of(&self, kernel: NameId) -> &[Caller] {
+        self.callers.of(kernel)
     }
 
     /// The profile that a client asked for, and the number of its request.

@@ -141,7 +141,10 @@ fn a_gap_is_blamed_on_the_range_that_filled_it_and_reaches_the_trace_and_the_cou
     let attributes = labels(&event.attributes);
     assert_eq!((event.name.as_str(), hex(&work.parent_span_id)), ("gpu.finding", id(span(1))));
     assert_eq!([&attributes["gpu.finding.kind"], &attributes["gpu.finding.count"]], ["idle_gap", "3"]);
-    assert_eq!(attributes["gpu.finding.message"], "3 idle gaps of up to 30.0 ms while the host was in load_batch");
+    assert_eq!(
+        attributes["gpu.finding.message"],
+        "The GPU sat idle 3 times for up to 30.0 ms while the host was in load_batch"
+    );
     let counts = collected.metrics.by("gpu.findings", "gpu.finding.kind");
     assert_eq!((counts["idle_gap"], counts.values().sum::<f64>(), counts.len()), (3.0, 3.0, Kind::ALL.len()));
 }
@@ -159,9 +162,9 @@ fn a_gap_is_blamed_on_a_call_on_the_hosts_own_code_or_on_the_queue() {
     });
     let messages: Vec<_> = collected.summary.findings.iter().map(|finding| finding.message()).collect();
     let expected = [
-        "1 idle gap of 40.0 ms while the host was in cudaMallocHost",
-        "1 idle gap of 30.0 ms while the host ran its own code",
-        "1 idle gap of 20.0 ms with work queued",
+        "The GPU sat idle once for 40.0 ms while the host was in cudaMallocHost",
+        "The GPU sat idle once for 30.0 ms while the host ran its own code",
+        "The GPU sat idle once for 20.0 ms with work queued",
     ];
     assert_eq!(messages, expected);
 }
@@ -188,6 +191,29 @@ fn a_server_that_waits_for_requests_has_no_finding() {
             program.spend(if request % 20 == 0 { 50_000 } else { 2000 });
         }
     }));
+}
+
+#[test]
+fn a_gap_between_batching_steps_counts_only_while_a_request_is_in_both() {
+    let collected = run(|program| {
+        for (step, request) in (1..).map(StepId).zip([1, 1, 2]) {
+            let (time, thread, members) =
+                (program.now, program.thread, vec![Member { request: Some(span(request)), weight: 1.0 }]);
+            program.event(Event::StepStart(Box::new(StepStart {
+                time,
+                thread,
+                step,
+                name: "decode".into(),
+                parent: None,
+                members,
+            })));
+            program.step = step;
+            program.compute(100);
+            program.event(Event::StepEnd { time: program.now, step });
+            program.spend(50_000);
+        }
+    });
+    assert_eq!(found(&collected), ["idle_gap 1× at decode"]);
 }
 
 #[test]
@@ -330,7 +356,7 @@ fn a_load_is_late_only_after_the_warm_up_and_its_compilation_is_no_other_gap() {
 #[test]
 fn a_small_grid_costs_the_multiprocessors_that_it_leaves_empty() {
     let collected = run(|program| program.grid("scan", 10, 10_000));
-    assert_eq!(collected.summary.findings[0].message(), "scan ran 1 time with 10 blocks for 100 multiprocessors");
+    assert_eq!(collected.summary.findings[0].message(), "scan ran once with 10 blocks for 100 multiprocessors");
     assert_eq!((found(&collected), collected.summary.findings[0].nanos), (vec!["small_grid 1× at -".into()], 9 * MS));
     assert_nothing(&run(|program| program.grid("scan", 90, 10_000)));
     assert_nothing(&run(|program| program.grid("ncclDevKernel_SendRecv", 2, 10_000)));
@@ -346,4 +372,33 @@ fn findings_at_countless_places_are_bounded_and_all_counted() {
     });
     assert_eq!(collected.metrics.total("gpu.findings"), 3000.0);
     assert_eq!(found(&collected)[0], "long_kernel 1976× at -");
+}
+
+#[test]
+fn a_site_has_the_programs_own_frames_that_all_sampled_stacks_of_its_kernel_share() {
+    let stack_after = |lines: &[u32]| {
+        let collected = run(|program| {
+            for &line in lines {
+                let frames = [
+                    ("main", "/app/serve.py", 3, 0),
+                    ("step", "/app/model.py", line, 0),
+                    ("mm", "/env/site-packages/torch/ops.py", 9, 0),
+                    ("gemm", "libcublas.so", 0, 1),
+                ];
+                let frames = frames.map(|(function, file, line, pc)| HostFrame {
+                    frame: Frame { function: program.name(function), file: program.name(file), line },
+                    pc,
+                    offset: 0,
+                });
+                let stack =
+                    Stack { thread: program.thread, kernel: program.name("compute"), weight: 1, frames: frames.into() };
+                program.event(Event::Sampling(Box::new(Sampling::Stack(stack))));
+            }
+            program.compute(200_000);
+        });
+        collected.summary.findings[0].stack.join(" < ")
+    };
+    assert_eq!(stack_after(&[40, 40]), "step (model.py:40) < main (serve.py:3)");
+    assert_eq!(stack_after(&[40, 52]), "main (serve.py:3)");
+    assert_eq!(stack_after(&[]), "");
 }
