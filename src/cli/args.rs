@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::doctor::Probe;
+use super::profile::ProfileArgs;
 use super::report::{self, ReportArgs};
 use crate::settings::Flags;
 
@@ -48,6 +49,8 @@ pub enum Command {
     /// Say where a recording's time went and what to try
     #[command(after_help = report::AFTER_HELP)]
     Report(ReportArgs),
+    /// Sample a running process for a few seconds, and write a pprof profile
+    Profile(ProfileArgs),
     /// Check that tracing would work here, and say how to fix what is in the way
     #[command(after_help = DOCTOR_STATUS)]
     Doctor(DoctorArgs),
@@ -145,7 +148,9 @@ impl Command {
             Self::Replay(replay) => (&replay.settings, None, &None),
             Self::Doctor(doctor) => (&doctor.settings, None, &None),
             Self::Report(report) => return report.flags(),
-            Self::DoctorProbe(_) | Self::Install { .. } | Self::Completions { .. } => return Flags::default(),
+            Self::Profile(_) | Self::DoctorProbe(_) | Self::Install { .. } | Self::Completions { .. } => {
+                return Flags::default();
+            }
         };
         let mut flags = Flags::default();
         flags.config.clone_from(&settings.config);

@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod install;
 mod library;
+mod profile;
 mod python;
 mod replay;
 mod report;
@@ -42,6 +43,7 @@ pub fn main() -> ExitCode {
         Command::Demo(_) => with_settings(&flags, &environment, |settings| demo::demo(settings, &environment)),
         Command::Replay(args) => with_settings(&flags, &environment, |settings| replay::replay(&args, &settings)),
         Command::Report(args) => with_settings(&flags, &environment, |settings| report::report(&args, &settings)),
+        Command::Profile(args) => profile::profile(&args),
         Command::Doctor(args) => doctor::doctor(&args, &flags, &environment),
         Command::DoctorProbe(probe) => probe.answer(),
         Command::Install { dir } => install::install(&dir),

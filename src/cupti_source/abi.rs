@@ -69,6 +69,7 @@ abi! {
     const CBID_RESOURCE_CONTEXT_CREATED = 1;
     const CBID_RESOURCE_CONTEXT_DESTROY_STARTING = 2;
     const CBID_RESOURCE_MODULE_LOADED = 6;
+    const CBID_RESOURCE_MODULE_UNLOAD_STARTING = 7;
     const CBID_RESOURCE_GRAPHNODE_CREATED = 13;
     const ACTIVITY_KIND_MEMCPY = 1;
     const ACTIVITY_KIND_MEMSET = 2;
@@ -90,6 +91,13 @@ abi! {
     const ACTIVITY_MEMORY_KIND_MANAGED = 5;
     const ACTIVITY_MEMORY_OPERATION_TYPE_ALLOCATION = 1;
     const ACTIVITY_MEMORY_OPERATION_TYPE_RELEASE = 2;
+    const STALL_REASON_STRING_SIZE = 128;
+    const PC_SAMPLING_COLLECTION_MODE_CONTINUOUS = 1;
+    const PC_SAMPLING_CONFIGURATION_ATTR_TYPE_SAMPLING_PERIOD = 1;
+    const PC_SAMPLING_CONFIGURATION_ATTR_TYPE_HARDWARE_BUFFER_SIZE = 4;
+    const PC_SAMPLING_CONFIGURATION_ATTR_TYPE_COLLECTION_MODE = 5;
+    const PC_SAMPLING_CONFIGURATION_ATTR_TYPE_SAMPLING_DATA_BUFFER = 8;
+    const PC_SAMPLING_CONFIGURATION_ATTR_TYPE_WORKER_THREAD_PERIODIC_SLEEP_SPAN = 9;
 
     struct CallbackData = "CUpti_CallbackData" {
         site: u32 = "callbackSite",
@@ -110,8 +118,38 @@ abi! {
     }
 
     struct ModuleData = "CUpti_ModuleResourceData" {
-        _id: u32,
+        id: u32 = "moduleId",
         cubin_bytes: usize = "cubinSize",
+        cubin: *const u8 = "pCubin",
+    }
+
+    struct PcAttribute = "CUpti_PCSamplingConfigurationInfo" {
+        kind: u32 = "attributeType",
+        _status: u32,
+        value: [usize; 3] = "attributeData",
+    }
+
+    struct PcSamplingData = "CUpti_PCSamplingData" {
+        size: usize = "size",
+        capacity: usize = "collectNumPcs",
+        _total: u64,
+        dropped: u64 = "droppedSamples",
+        count: usize = "totalNumPcs",
+        remaining: usize = "remainingNumPcs",
+        _range: u64,
+        records: *mut c_void = "pPcData",
+        non_user: u64 = "nonUsrKernelsTotalSamples",
+        is_full: u8 = "hardwareBufferFull",
+    }
+
+    struct PcRecord = "CUpti_PCSamplingPCData" {
+        size: usize = "size",
+        module: u64 = "cubinCrc",
+        offset: u64 = "pcOffset",
+        symbol: u32 = "functionIndex",
+        function: *const c_char = "functionName",
+        stall_count: usize = "stallReasonCount",
+        stalls: *mut [u32; 2] = "stallReason",
     }
 
     struct Kernel = "KERNEL_RECORD" {

@@ -166,6 +166,16 @@ impl Grid {
         if function.contains("LaunchKernelEx") { Self::InConfiguration } else { Self::AfterFunction }
     }
 
+    /// The kernel's handle.
+    ///
+    /// # Safety
+    /// `words` must be null, or the arguments of this launch function of the driver's.
+    #[inline]
+    pub unsafe fn kernel(self, words: *const u64) -> u64 {
+        // SAFETY: it is the first argument, or follows the configuration.
+        if words.is_null() { 0 } else { unsafe { *words.add(matches!(self, Self::InConfiguration).into()) } }
+    }
+
     /// # Safety
     /// `words` must be null, or the arguments of this launch function, which must have succeeded.
     #[inline]

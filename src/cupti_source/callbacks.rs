@@ -17,13 +17,15 @@ use super::library::Cupti;
 use super::pacer::Pacer;
 use super::profiler::{activity, subscription};
 use super::replay_timer::ReplayTimer;
+use super::sampling::Sampling;
 use super::switch::{gate, idle};
 use crate::event::Event;
 
-pub const RESOURCE_CALLBACKS: [u32; 4] = [
+pub const RESOURCE_CALLBACKS: [u32; 5] = [
     abi::CBID_RESOURCE_CONTEXT_CREATED,
     abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING,
     abi::CBID_RESOURCE_MODULE_LOADED,
+    abi::CBID_RESOURCE_MODULE_UNLOAD_STARTING,
     abi::CBID_RESOURCE_GRAPHNODE_CREATED,
 ];
 
@@ -33,6 +35,8 @@ pub struct Hooks {
     pub cuda: Option<Cuda>,
     /// `None` under `full`.
     pub pacer: Option<Pacer>,
+    /// `None` unless PC sampling is on or armed.
+    pub sampling: Option<Sampling>,
     pub graphs: Graphs,
     pub timer: ReplayTimer,
     pub catalog: Catalog,
@@ -113,9 +117,11 @@ impl Hooks {
     unsafe fn on_call(&self, callback: (u32, u32), data: &CallbackData) -> Option<()> {
         let function = self.catalog.get(callback.0, callback.1)?;
         let is_traced = function.is_traced && health::get() == Health::Well;
+        let sampling = self.sampling.as_ref().filter(|_| callback.0 == abi::CB_DOMAIN_DRIVER_API);
         // SAFETY: passed on from the callback. At exit the result is set, and is an error code where the catalog says so.
         unsafe {
             if data.site == abi::API_ENTER {
+                sampling.into_iter().for_each(|sampling| sampling.enter(self, callback.1, function, data));
                 if is_traced {
                     self.enter(callback, function, data);
                 }
@@ -137,6 +143,7 @@ impl Hooks {
             if function.is_gated {
                 gate::leave();
             }
+            sampling.into_iter().for_each(|sampling| sampling.leave(callback.1));
             is_traced.then(|| self.exit(callback, function, code, data))
         }
     }
@@ -161,6 +168,8 @@ impl Hooks {
     }
 
     unsafe fn on_resource(&self, id: u32, data: &ResourceData) -> Option<()> {
+        // SAFETY: passed on from the callback.
+        self.sampling.iter().for_each(|sampling| _ = unsafe { sampling.on_resource(id, data) });
         match id {
             // A launch or copy under capture makes a node, on its own thread, before it returns.
             abi::CBID_RESOURCE_GRAPHNODE_CREATED => during_call(|call| call.captured = true),

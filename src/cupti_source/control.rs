@@ -14,7 +14,7 @@ use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::library::Subscription;
 use super::profiler::{self, activity};
-use super::switch;
+use super::{sampling, switch};
 use crate::event::{Event, SourceState, Time, Watermark};
 use crate::guest::log;
 
@@ -97,11 +97,13 @@ impl Control {
 
     fn switch(&self, on: bool) -> Result<(), SourceError> {
         let Some((hooks, _)) = self.hooks else { return Ok(()) };
+        let _aside = sampling::stand_aside(hooks);
         self.owner.switch(on, || if self.has_handed_over { Ok(()) } else { switch::allow(hooks, on) })
     }
 
     /// Switches all our records off and gets our buffers back. Kernels that are still running come back untimed.
     fn give_up_records(&self, hooks: &Hooks) {
+        let _aside = sampling::stand_aside(hooks);
         switch::give_up(hooks);
         // A profiler that has waited too long for us has gone ahead.
         if !(activity::is_handed_over() && activity::has_enabled(abi::ACTIVITY_KIND_MEMORY2)) {

@@ -9,6 +9,7 @@ use super::library::{open, symbol};
 use crate::event::{Device, DeviceId};
 
 const MULTIPROCESSOR_COUNT: u32 = 16;
+const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 
 thread_local! {
     static ASKS: Cell<bool> = const { Cell::new(false) };
@@ -26,6 +27,17 @@ pub fn as_ourselves<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     ASKS.set(before);
     result
+}
+
+/// Only for our own threads.
+pub fn is_blackwell_or_later(id: DeviceId) -> bool {
+    let (mut device, mut major) = (0, 0);
+    // SAFETY: each call writes one integer.
+    Driver::load().is_ok_and(|driver| unsafe {
+        (driver.device)(&mut device, id.0.into()) == 0
+            && (driver.attribute)(&mut major, COMPUTE_CAPABILITY_MAJOR, device) == 0
+            && major >= 10
+    })
 }
 
 pub struct Driver {

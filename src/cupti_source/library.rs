@@ -9,6 +9,7 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use super::abi::{self, BufferCompleted, BufferRequested, Callback, Context, Subscriber};
 use super::error::{CuptiError, SourceError};
 use super::health::{self, Health};
+use super::sampling;
 
 /// `cuptiGetVersion` of CUDA 12.0, and of 13.0, where the numbering changed.
 const VERSION_12: u32 = 18;
@@ -98,6 +99,7 @@ pub struct Cupti {
     pub functions: Functions,
     pub subscribe_by_name: Option<SubscribeByName>,
     pub version: u32,
+    pub pc_sampling: Option<sampling::api::Api>,
 }
 
 impl Cupti {
@@ -112,7 +114,7 @@ impl Cupti {
         }
         // SAFETY: the signature is that of CUPTI 13's header.
         let subscribe_by_name = unsafe { symbol(library, "cuptiSubscribe_v2") }.ok();
-        Ok(Self { functions, subscribe_by_name, version })
+        Ok(Self { pc_sampling: sampling::api::Api::load(library, version), functions, subscribe_by_name, version })
     }
 
     pub fn timestamp(&self) -> Option<u64> {

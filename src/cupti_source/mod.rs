@@ -32,6 +32,7 @@ pub mod other_tools;
 mod pacer;
 mod profiler;
 mod replay_timer;
+pub mod sampling;
 mod switch;
 pub mod thread_context;
 
@@ -52,6 +53,7 @@ use self::error::SourceError;
 use self::health::Health;
 use self::inbox::{Inbox, NAMES};
 use self::pacer::Pacer;
+use self::sampling::Sampling;
 use crate::event::{DeviceId, Event, SourceState, Time};
 use crate::governor::Governor;
 use crate::guest::{Environment, log, os};
@@ -95,7 +97,8 @@ impl Attachment {
         let cuda = Cuda::load().map_err(|error| log::debug(format_args!("replays will not be timed whole: {error}")));
         let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
         let ((graphs, timer), devices) = (Default::default(), [const { AtomicU64::new(0) }; 64]);
-        let hooks = Hooks { cupti, cuda, pacer, graphs, timer, catalog, buffers, devices };
+        let sampling = Sampling::new(settings);
+        let hooks = Hooks { cupti, cuda, pacer, sampling, graphs, timer, catalog, buffers, devices };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
         Inbox::get().expect_worker();
         let governor = settings.overhead_budget.map(Governor::new);
@@ -113,6 +116,7 @@ impl Attachment {
         let mut clock = Clock::new(start);
         clock.follow(|| hooks?.cupti.timestamp());
         let (posted, (sender, ticks)) = (vec![Event::State { time: start, state: control.state }], mpsc::channel());
+        hooks.into_iter().for_each(|hooks| hooks.sampling.iter().for_each(|sampling| sampling.start(hooks)));
         os::spawn("cupti-otel-ctl", move || health::contain(|| control.run(&sender)))?;
         let (decoder, devices) = (BufferDecoder::new(clock), Devices { driver, described: [false; 256] });
         Ok(Source {

@@ -53,12 +53,17 @@ impl Names {
     }
 
     pub fn intern(&self, name: &[u8]) -> NameId {
-        let hash = foldhash::quality::FixedState::default().hash_one(name).max(1);
+        let hash = hash(name);
         match self.find(hash) {
             Ok(id) => id,
             Err(_) if name.is_empty() || self.count.load(Ordering::Relaxed) == NameId::LIMIT => NameId::UNKNOWN,
             Err(_) => self.insert(hash, name),
         }
+    }
+
+    /// Gives no new id.
+    pub fn known(&self, name: &[u8]) -> NameId {
+        self.find(hash(name)).unwrap_or_default()
     }
 
     /// The id, or the free slot where it belongs.
@@ -104,6 +109,11 @@ impl Names {
     pub fn take_fresh(&self) -> Vec<Event> {
         std::mem::take(&mut self.fresh.lock().unwrap_or_else(PoisonError::into_inner).events)
     }
+}
+
+#[inline]
+fn hash(name: &[u8]) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(name).max(1)
 }
 
 #[cfg(test)]

@@ -56,6 +56,11 @@ pub fn random() -> u64 {
     u64::from_le_bytes(bytes) ^ fallback ^ u64::from(std::process::id()) << 40
 }
 
+pub fn user_id() -> u32 {
+    // SAFETY: takes no arguments and cannot fail.
+    unsafe { libc::geteuid() }
+}
+
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the handler stays valid.
     unsafe { libc::atexit(handler) };

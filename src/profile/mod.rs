@@ -4,6 +4,7 @@ pub mod digest;
 mod flame;
 pub mod otlp;
 pub mod pprof;
+pub mod service;
 pub mod sharing;
 pub mod stalls;
 pub mod text;

@@ -22,7 +22,7 @@ explanations! {
         "Remove bank conflicts, and keep reused values in registers";
     barrier: "waiting at a barrier for the rest of its block", "Even out the work before it, or use smaller blocks";
     membar: "waiting at a memory fence for its writes to be seen", "Use fewer fences, or a narrower scope";
-    gmma: "waiting for its group's matrix products to finish",
+    warpgroup_arrive: "waiting for its group of warps, or for the group's matrix products",
         "Usual in a fast matrix kernel; start the next product before waiting for this one";
     math_pipe_throttle: "waiting for a busy arithmetic unit", "Do less arithmetic, or use lower precision or tensor cores";
     lg_throttle: "waiting for room in the queue of global and local memory accesses",

@@ -15,14 +15,15 @@ use self::worker::Worker;
 use crate::cupti_source::Attachment;
 use crate::cupti_source::collection::{self, Stop};
 use crate::cupti_source::error::SourceError;
-use crate::cupti_source::faults;
 use crate::cupti_source::health::{self, Health};
+use crate::cupti_source::{faults, sampling};
 use crate::event::{Parent, Process, Time};
 use crate::exporter::Exporter;
 use crate::guest::{Environment, log, os, tripwire};
 use crate::ledger::Ledger;
+use crate::profile::service;
 use crate::resource;
-use crate::settings::Settings;
+use crate::settings::{PcSampling, Settings};
 use crate::summary::{self, Summary};
 
 static SESSION: OnceLock<Arc<Session>> = OnceLock::new();
@@ -48,6 +49,7 @@ pub struct Plan {
     pub settings: Settings,
     pub process: Process,
     pub summary_folder: Option<PathBuf>,
+    pub socket: PathBuf,
     pub ledger: Arc<Ledger>,
 }
 
@@ -59,6 +61,7 @@ impl Plan {
             settings,
             process: Process { start: Time::now(), seed: os::random(), resource, parent },
             summary_folder: environment.get_os(summary::FOLDER_VARIABLE).map(PathBuf::from),
+            socket: service::socket::path(environment),
             ledger: Arc::default(),
         }
     }
@@ -90,6 +93,9 @@ impl Session {
         let shutdown_timeout = plan.settings.export.shutdown_timeout;
         let session = Arc::new(Self { exporter: Arc::new(exporter), shutdown_timeout, state, changed });
         let source = attachment.start(plan.process.start)?;
+        if plan.settings.source.pc_sampling != PcSampling::Off {
+            service::start(plan.settings.profile_listen, &plan.socket);
+        }
         let shared = Arc::clone(&session);
         os::spawn("cupti-otel", move || {
             let summary = health::contain(|| Worker::new(plan, &shared).run(source));
@@ -110,6 +116,10 @@ impl Session {
 
     pub fn stop(&self, stop: Stop) -> Option<Summary> {
         let since = *self.lock().stopping_since.get_or_insert_with(Instant::now);
+        service::remove_socket();
+        if stop == Stop::Exit {
+            sampling::finish(self.shutdown_timeout / 4);
+        }
         health::worsen(Health::Stopped);
         collection::request_stop(stop);
         self.wait(self.deadline(since, 0.97), |state| state.summary.is_some()).summary.clone()

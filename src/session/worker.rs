@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::silence::Silence;
 use super::{Plan, Session};
+use crate::cupti_source::sampling::orders;
 use crate::cupti_source::{Source, health};
 use crate::event::{Event, SourceState, Time};
 use crate::guest::{log, tripwire};
@@ -60,6 +61,9 @@ impl<'a> Worker<'a> {
                 }
                 self.pipeline.process(event);
             });
+            if let Some((number, profile)) = self.pipeline.profiles.take_finished() {
+                orders::deliver(number, Ok(profile));
+            }
             tripwire::pass("worker thread");
             if progress.ended {
                 return self.pipeline.finish_spans();

@@ -6,6 +6,7 @@
 mod contexts;
 mod harness;
 mod hosts;
+mod sampling;
 mod sources;
 #[allow(dead_code)]
 #[path = "../suite/support/mod.rs"]

@@ -6,6 +6,8 @@
  *   STAND_IN_FAIL=cuptiActivityEnable   that CUPTI call fails
  *   STAND_IN_DRIVER_VERSION=11080       what the driver says that it supports
  *   STAND_IN_TRACED_LOAD=crash|hang     what loading a module does while a tool is subscribed
+ *   STAND_IN_SAMPLING_ERROR=35          enabling PC sampling fails with that code
+ *   STAND_IN_CUBIN=path                 every module is that cubin
  *   STAND_IN_OTHER_TOOL=name            that tool has subscribed first */
 #pragma once
 
@@ -42,6 +44,13 @@ void stand_in_fault(void);
 void stand_in_hang_flushes(void);
 unsigned stand_in_times_kernels_were_enabled(void);
 int stand_in_has_subscriber(void);
+/* Seven of each run's ten PC samples fall at this offset, and the rest at zero. */
+void stand_in_sample_at(Kernel *kernel, uint32_t offset);
+void stand_in_drop_samples(unsigned count);
+/* No samples come until sampling is disabled and enabled. */
+void stand_in_fill_sample_buffer(void);
+int stand_in_is_sampling(void);
+unsigned stand_in_times_sampling_was_enabled(void);
 
 int cudaGetDevice(int *device);
 int cudaSetDevice(int device);

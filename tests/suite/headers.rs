@@ -78,7 +78,14 @@ fn compile(release: &Path, assumed: &[(String, usize)]) -> Result<(), String> {
         .iter()
         .map(|(expression, value)| format!("_Static_assert({expression} == {value}, \"{expression}\");\n"));
     let source = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
-    fs::write(&source, format!("#include <stddef.h>\n#include <cupti.h>\n{}", checks.collect::<String>())).unwrap();
+    fs::write(
+        &source,
+        format!(
+            "#include <stddef.h>\n#include <cupti.h>\n#include <cupti_pcsampling.h>\n{}",
+            checks.collect::<String>()
+        ),
+    )
+    .unwrap();
     let output =
         Command::new("cc").args(["-fsyntax-only", "-w", "-I"]).arg(release).arg(source.path()).output().unwrap();
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }

@@ -14,4 +14,5 @@ mod pipeline;
 mod real_data;
 #[cfg(feature = "cli")]
 mod recordings;
+mod sampling;
 mod support;

@@ -1,7 +1,7 @@
 //! The one switch for kernel, copy and memset records.
 //!
 //! The control thread says whether they may be on at all. Within that, launching threads steer them as the governor
-//! chooses, and whoever needs them off for a while, as PC sampling does, takes a [`Hold`].
+//! chooses, and PC sampling, beside which CUPTI cannot switch them on, takes a [`Freeze`].
 
 pub mod gate;
 pub mod idle;
@@ -29,7 +29,8 @@ const WORK_RECORDS: [u32; 4] = [
 const BACKOFF: u32 = 100;
 
 static STATE: AtomicU32 = AtomicU32::new(0);
-static RULES: Mutex<Rules> = Mutex::new(Rules { is_allowed: false, holds: 0, retry_at: None });
+static RULES: Mutex<Rules> =
+    Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: None });
 /// Launches under way that must not lose their records.
 static PINS: AtomicU32 = AtomicU32::new(0);
 static SWITCHES: AtomicU64 = AtomicU64::new(0);
@@ -65,7 +66,8 @@ impl State {
 
 struct Rules {
     is_allowed: bool,
-    holds: u32,
+    is_frozen: bool,
+    has_refused: bool,
     retry_at: Option<Instant>,
 }
 
@@ -77,14 +79,13 @@ fn rules() -> MutexGuard<'static, Rules> {
 pub fn allow(hooks: &Hooks, is_allowed: bool) -> Result<(), SourceError> {
     let mut rules = rules();
     (rules.is_allowed, rules.retry_at) = (is_allowed, None);
-    let on = is_allowed && rules.holds == 0;
-    rules.set(hooks, on)
+    rules.set(hooks, is_allowed)
 }
 
 /// For the control thread: makes a switch that had to be put off.
 pub fn settle(hooks: &Hooks) -> Result<(), SourceError> {
     let mut rules = rules();
-    let is_unwanted = !rules.is_allowed || rules.holds > 0;
+    let is_unwanted = !rules.is_allowed;
     if is_unwanted || hooks.pacer.is_none() { rules.set(hooks, !is_unwanted) } else { Ok(()) }
 }
 
@@ -116,22 +117,30 @@ pub fn unpin() {
     PINS.fetch_sub(1, AcqRel);
 }
 
-/// Keeps the records off until it is dropped. Launches are still counted, and their times estimated.
-pub struct Hold(());
+/// Keeps the records as they are until it is dropped. While they are off, launches are counted and their times estimated.
+pub struct Freeze {
+    pub holds_off: bool,
+}
 
-impl Hold {
-    /// `None` if they cannot be switched off just now.
-    pub fn take(hooks: &Hooks) -> Option<Self> {
+impl Freeze {
+    /// With `prefer_off`, it first switches them off if it can.
+    pub fn take(hooks: &Hooks, prefer_off: bool) -> Self {
         let mut rules = rules();
-        rules.set(hooks, false).ok().filter(|()| State::now().is_off())?;
-        rules.holds += 1;
-        Some(Self(()))
+        let on = rules.is_allowed && !prefer_off && (hooks.pacer.is_none() || State::now().is_on());
+        rules.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
+        (rules.is_frozen, rules.has_refused) = (true, false);
+        Self { holds_off: State::now().is_off() }
+    }
+
+    /// Whether it has kept anyone from switching.
+    pub fn has_refused(&self) -> bool {
+        rules().has_refused
     }
 }
 
-impl Drop for Hold {
+impl Drop for Freeze {
     fn drop(&mut self) {
-        rules().holds -= 1;
+        rules().is_frozen = false;
     }
 }
 
@@ -143,7 +152,7 @@ pub fn take_costs() -> (u64, u64) {
 impl Rules {
     fn steer(&mut self, hooks: &Hooks, on: bool) {
         let (began, before) = (Instant::now(), State::now());
-        if self.is_allowed && self.holds == 0 && before.is_on() != on && self.retry_at.is_none_or(|at| at <= began) {
+        if self.is_allowed && before.is_on() != on && self.retry_at.is_none_or(|at| at <= began) {
             self.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
             SWITCHES.fetch_add((State::now() != before).into(), Relaxed);
             NANOS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
@@ -153,6 +162,10 @@ impl Rules {
     fn set(&mut self, hooks: &Hooks, on: bool) -> Result<(), SourceError> {
         let began = Instant::now();
         if State::now().is_on() == on || self.retry_at.is_some_and(|at| began < at) {
+            return Ok(());
+        }
+        if self.is_frozen {
+            self.has_refused = true;
             return Ok(());
         }
         // Before 13.0, switching off deadlocks with a launch on another thread, and waits for the GPU to be idle.

@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, INVALID_KIND = 21 };
+enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, NOT_COMPATIBLE = 14, INVALID_KIND = 21 };
 static const bool buffers_are_per_thread = CUPTI_VERSION >= 130000;
 
 typedef struct {
@@ -126,6 +126,7 @@ static int set_kind(uint32_t kind, bool on) {
     if (switches_owed > 0) switches_owed--;
     if (CUPTI_VERSION < 130000) wait_as_cupti_12_does();
   }
+  if (on && kind == KERNEL && is_sampling()) return NOT_COMPATIBLE;
   kernel_enables += on && kind == KERNEL;
   kind_is_enabled[kind] = on;
   return 0;

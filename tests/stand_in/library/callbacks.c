@@ -63,15 +63,22 @@ static void deliver_call(const Call *call, uint32_t site, const int *result) {
   deliver(call->domain, call->id, &data);
 }
 
+static bool launches_or_waits(const Call *call) {
+  const char *name = names[call->domain][call->id];
+  return call->domain == DRIVER && (strstr(name, "Launch") || strstr(name, "Synchronize"));
+}
+
 int enter(const Call *call) {
   static pthread_once_t started = PTHREAD_ONCE_INIT;
   pthread_once(&started, start_driver);
   if (depth++ == 0) correlation = next_correlation++;
   deliver_call(call, ENTER, NULL);
+  launches_and_waits_under_way += launches_or_waits(call);
   return is_forked ? NOT_INITIALIZED : 0;
 }
 
 int leave(const Call *call, int result) {
+  launches_and_waits_under_way -= launches_or_waits(call);
   deliver_call(call, EXIT, &result);
   depth--;
   return result;

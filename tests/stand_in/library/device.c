@@ -41,6 +41,7 @@ Stream *or_default(Stream *stream) { return stream ? stream : &default_streams[u
 int reset_device(void) {
   wait_for_device();
   announce_resource(CONTEXT_DESTROY_STARTING, NULL);
+  end_sampling(current_context);
   current_context->id += DEVICES;
   announce_resource(CONTEXT_CREATED, NULL);
   return 0;
@@ -94,7 +95,7 @@ void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end) {
 }
 
 int load_module(void) {
-  struct { uint32_t id; size_t bytes; const char *code; } module = {1, MODULE_BYTES, ""};
+  struct { uint32_t id; size_t bytes; const char *code; } module = {1, module_bytes(), module_image()};
   use_context();
   announce_resource(MODULE_LOADED, &module);
   return 0;
@@ -123,6 +124,7 @@ static void run(const Work *work, Stream *stream, const Graph *graph) {
   stream->busy_until = run.end;
   if (device_busy_until[run.context.device] < run.end) device_busy_until[run.context.device] = run.end;
   pthread_mutex_unlock(&lock);
+  if (work->kind == KERNEL) take_samples(work->kernel, &run.context);
   record_work(work, &run, graph && switches_owed > 0);
 }
 
@@ -153,12 +155,14 @@ int wait_for_stream(Stream *stream) { return wait_until(or_default(stream)->busy
 int wait_for_device(void) { return wait_until(device_busy_until[use_context()->device]); }
 
 int begin_capture(Stream *stream) {
+  captures_under_way++;
   captures++;
   stream->capture = calloc(1, sizeof(Graph));
   return 0;
 }
 
 int end_capture(Stream *stream, Graph **graph) {
+  captures_under_way--;
   *graph = stream->capture;
   stream->capture = NULL;
   captures--;

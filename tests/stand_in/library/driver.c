@@ -76,6 +76,12 @@ int cuModuleLoadData(void **module, const void *image) {
   return CALL(DRIVER, cuModuleLoadData, load_module(), WORD(module), WORD(image));
 }
 
+int cuModuleUnload(void) {
+  struct { uint32_t id; size_t bytes; const char *code; } module = {1, module_bytes(), module_image()};
+  announce_resource(MODULE_UNLOAD_STARTING, &module);
+  return 0;
+}
+
 int cuModuleGetFunction(Kernel **kernel, void *module, const char *name) {
   *kernel = stand_in_kernel(name, 10000);
   (*kernel)->is_loaded = true;
@@ -168,6 +174,5 @@ int cuProfilerStop(void) { return CALL(DRIVER, cuProfilerStop, 0, 0); }
 
 /* cudarc's destructors call these. */
 int cuDevicePrimaryCtxRelease_v2(void) { return 0; }
-int cuModuleUnload(void) { return 0; }
 int cuStreamDestroy_v2(void) { return 0; }
 int cuGraphDestroy(void) { return 0; }

@@ -46,7 +46,7 @@ int refusal(const char *function);
 enum { NO_DRIVER_FUNCTION, DRIVER_FUNCTIONS(AS_ID) };
 enum { NO_RUNTIME_FUNCTION, RUNTIME_FUNCTIONS(AS_ID) };
 enum { DRIVER = 1, RUNTIME = 2, RESOURCE = 3, STATE = 6 };
-enum { CONTEXT_CREATED = 1, CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPH_NODE_CREATED = 13 };
+enum { CONTEXT_CREATED = 1, CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, MODULE_UNLOAD_STARTING = 7, GRAPH_NODE_CREATED = 13 };
 
 typedef struct {
   uint32_t domain, id;
@@ -84,6 +84,8 @@ struct Kernel {
   uint64_t nanos, false_start, false_end;
   bool has_false_times;
   atomic_bool is_loaded;
+  bool has_run, is_known_to_sampling;
+  uint32_t sampled_offset;
 };
 
 typedef struct {
@@ -152,6 +154,15 @@ extern atomic_bool kind_is_enabled[KINDS];
 extern atomic_int switches_owed;
 /* Copies the record into the calling thread's buffer. It counts as unfinished until `finish`. */
 void place_record(const uint8_t *record, uint64_t finish);
+
+/* sampling.c */
+
+extern atomic_int launches_and_waits_under_way, captures_under_way;
+bool is_sampling(void);
+void take_samples(Kernel *kernel, const Context *context);
+void end_sampling(const Context *context);
+const char *module_image(void);
+size_t module_bytes(void);
 
 /* records.c */
 

@@ -57,6 +57,7 @@ int cudaMemsetAsync(void *memory, int value, size_t bytes, Stream *stream) {
 }
 
 static int launch(Kernel *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes, Stream *stream) {
+  use_context();
   int code = cuLaunchKernel(kernel, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, stream,
                             arguments, NULL);
   return code == INVALID_VALUE ? INVALID_CONFIGURATION : code;

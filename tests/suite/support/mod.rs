@@ -8,6 +8,7 @@ pub mod collector;
 pub mod conformance;
 pub mod export;
 pub mod port;
+pub mod pprof;
 pub mod receiver;
 pub mod samples;
 pub mod stand_in;

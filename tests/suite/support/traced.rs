@@ -160,6 +160,10 @@ pub struct Running {
 }
 
 impl Running {
+    pub fn pid(&self) -> u32 {
+        self.traced.0.id()
+    }
+
     pub fn summaries(&self) -> Vec<Summary> {
         Summary::load_all(self.folder.path())
     }

@@ -1,0 +1,120 @@
+//! The sampler in real processes. The stand-in gives ten samples for each run of a kernel, and aborts on misuse.
+
+use std::collections::BTreeMap;
+
+use super::{cubin, line, sampled};
+use crate::support::stand_in::Cuda;
+use crate::support::traced::{Outcome, Program, counts, replay};
+
+fn by_kernel(outcome: &Outcome) -> BTreeMap<String, f64> {
+    outcome.metrics.by("gpu.pc.samples", "gpu.kernel.name")
+}
+
+fn outcomes(outcome: &Outcome) -> [f64; 3] {
+    let all = outcome.metrics.by("cupti_otel.pc.samples", "cupti_otel.pc.outcome");
+    [all["attributed"], all["non_user"], all["dropped"]]
+}
+
+fn state(outcome: &Outcome) -> String {
+    let states = outcome.metrics.by("cupti_otel.pc.status", "cupti_otel.pc.state");
+    states.into_iter().filter(|&(_, processes)| processes > 0.0).map(|(state, _)| state).collect()
+}
+
+#[test]
+fn it_is_off_unless_asked_for() {
+    let outcome = Program::scenario("stalls").trace();
+    assert!(outcome.metrics.series.keys().all(|(name, ..)| !name.contains(".pc.")));
+}
+
+#[test]
+fn samples_count_once_by_kernel_reason_and_line_beside_tracing_and_replay_the_same() {
+    for cuda in Cuda::RELEASES {
+        let folder = tempfile::tempdir().unwrap();
+        let recording = folder.path().join("stalls.rec");
+        let outcome = sampled("stalls").on(cuda).set("record", &recording).trace();
+        let kernels = [("chase", 1000.0), ("nested", 100.0), ("node", 50.0), ("second_gpu", 20.0)];
+        assert_eq!(by_kernel(&outcome), counts(&kernels));
+        assert_eq!(outcome.kernels(), counts(&kernels.map(|(name, samples)| (name, samples as usize / 10))));
+        let reasons = counts(&[("barrier", 351.0), ("long_scoreboard", 702.0), ("selected", 117.0)]);
+        assert_eq!(outcome.metrics.by("gpu.pc.samples", "gpu.stall.reason"), reasons);
+        assert_eq!((outcomes(&outcome), state(&outcome).as_str()), ([1170.0, 0.0, 7.0], "sampling"));
+        assert_eq!(outcome.metrics.by("gpu.pc.samples", "hw.id").len(), 2);
+
+        let lines = outcome.metrics.by("gpu.pc.line.samples", "code.line.number");
+        assert_eq!([lines[&line("LOAD").to_string()], lines[&line("INLINED").to_string()]], [700.0, 70.0]);
+        assert_eq!(outcome.metrics.total("gpu.pc.line.samples"), 1170.0);
+        assert_eq!(replay(&recording).1.by("gpu.pc.line.samples", "code.line.number"), lines);
+    }
+}
+
+#[test]
+fn the_summary_names_the_line_and_explains_the_stall() {
+    let run = |build| {
+        let program = Program::scenario("stalls").under_run(&["--pc-sampling", "--summary"]);
+        program.env("STAND_IN_CUBIN", cubin(build)).start().finish().stderr
+    };
+    let (with_lines, without) = (run("sm90"), run("no-lines"));
+    for expected in [
+        "chase: long_scoreboard 60%, barrier 30%, selected 10%",
+        &format!("stalls.cuh:{}: long_scoreboard 86%", line("LOAD")),
+        "long_scoreboard: the warp was waiting for a load from global",
+    ] {
+        assert!(with_lines.contains(expected), "{expected} is not in {with_lines}");
+    }
+    assert!(without.contains("chase+0xe0: long_scoreboard") && without.contains("-lineinfo"), "{without}");
+}
+
+#[test]
+fn cold_kernels_and_lines_are_folded_and_nothing_is_lost() {
+    let outcome = sampled("many_sampled_kernels").set("max_kernel_series", "20").trace();
+    let (kernels, lines) = (by_kernel(&outcome), outcome.metrics.by("gpu.pc.line.samples", "gpu.kernel.name"));
+    assert!(kernels.len() <= 21 && lines.len() <= 101, "{kernels:?} {lines:?}");
+    for series in [kernels, lines] {
+        assert_eq!((series["hot"], series.values().sum()), (10_000.0, 12_000.0));
+        assert!(series["(other)"] > 0.0);
+    }
+}
+
+#[test]
+fn it_survives_an_unload_a_reset_and_a_full_buffer() {
+    let expected = [("before_unload", 10.0), ("before_reset", 20.0), ("after_reset", 30.0), ("after_overflow", 40.0)];
+    let outcome = sampled("sampling_survives").trace();
+    assert_eq!(by_kernel(&outcome), counts(&expected));
+    assert_eq!(outcome.spans.of("kernel").len(), 10);
+}
+
+#[test]
+fn under_auto_it_takes_turns_with_tracing_and_comes_back_for_a_new_kernel() {
+    let outcome = sampled("late_kernel").set("mode", "auto").trace();
+    assert_eq!((by_kernel(&outcome)["late"], outcomes(&outcome)[1]), (50.0, 0.0));
+    assert_eq!(outcome.state(), "tracing");
+}
+
+#[test]
+fn a_missed_deadline_keeps_it_on_and_is_told() {
+    sampled("long_wait").set("pc_sampling", "armed").start().finish().said_once("PC sampling stays on for now");
+}
+
+#[test]
+fn it_gives_way_to_a_profiler_in_the_program() {
+    let outcome = sampled("profiled_twice").trace();
+    assert_eq!((outcome.kernels()["ours"], outcome.state().as_str()), (60, "tracing"));
+    assert!(by_kernel(&outcome)["ours"] > 0.0);
+}
+
+#[test]
+fn a_refusal_gives_its_cause_and_remedy_once_and_tracing_goes_on() {
+    let runs = [
+        (("STAND_IN_SAMPLING_ERROR", "35"), "no_permission", "NVreg_RestrictProfilingToAdminUsers=0"),
+        (("STAND_IN_SAMPLING_ERROR", "26"), "counters_held", "dcgmi profile --pause"),
+        (("STAND_IN_SAMPLING_ERROR", "27"), "unsupported", "Volta or later"),
+        (("STAND_IN_FAIL", "cuptiPCSamplingSetConfigurationAttribute"), "failed", "newer libcupti"),
+        (("STAND_IN_FAIL", "cuptiPCSamplingGetData"), "counters_held", "another tool or process"),
+    ]
+    .map(|((name, value), state, remedy)| (sampled("stalls").env(name, value).start(), state, remedy));
+    for (run, expected, remedy) in runs {
+        let outcome = run.finish().said_once(remedy);
+        assert_eq!((state(&outcome).as_str(), outcome.state().as_str()), (expected, "tracing"));
+        assert_eq!(outcome.spans.of("kernel").len(), 117);
+    }
+}
