@@ -20,7 +20,7 @@ pub fn find() -> Result<PathBuf, LibraryError> {
     let command = std::env::current_exe()?;
     let folder = command.parent().unwrap_or(&command).to_owned();
     let beside =
-        [folder.join(FILE_NAME), folder.join("../lib").join(FILE_NAME)].into_iter().find(|path| path.is_file());
+        [folder.join(FILE_NAME), folder.with_file_name("lib").join(FILE_NAME)].into_iter().find(|path| path.is_file());
     // Under another name it is still traced, but programs cannot find it to pass their spans.
     let (preferred, last) =
         if is_our_library(command.as_os_str()) { (Some(command), None) } else { (None, Some(command)) };
