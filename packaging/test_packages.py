@@ -47,6 +47,8 @@ def pip_install(prefix, requirement):
 
 
 def cargo_install(prefix, *source):
+    # Keep the dependencies only: cargo goes by file times, and could take another copy's build for this one's.
+    shell("cargo", "clean", "--quiet", "--release", "--package", "cupti-otel")
     shell("cargo", "install", "--locked", "--root", prefix, *source)
 
 

@@ -13,8 +13,8 @@ spec:
       volumeMounts:
         - {name: cupti-otel, mountPath: /mnt/cupti-otel}
       resources:
-        requests: {cpu: 100m, memory: 128Mi}
-        limits: {memory: 128Mi}
+        requests: {cpu: 100m, memory: 256Mi}
+        limits: {memory: 256Mi}
       # No runAsUser: both images name an unprivileged user, and work under any other that the pod or the cluster picks.
       securityContext: &restricted
         runAsNonRoot: true

@@ -121,7 +121,7 @@ def workload() -> list[Panel]:
             "Busy and idle",
             "percentunit",
             {"busy": by("", busy, "avg"), "idle": by("", idle, "avg")},
-            "The mean over processes and GPUs. What is missing from 100% was not observed, as during a pause",
+            "The mean over processes and GPUs; an estimate while coverage is under 100%. A pause is neither",
             stacked=True,
         ),
         chart(
