@@ -95,6 +95,15 @@ pub enum Event {
     },
     Overhead(Overhead),
     Sampling(Box<Sampling>),
+    /// The graph of this recorded replay has since been replayed with the records off. From CUPTI 13.0 that overwrites
+    /// the end times of the earlier replay's nodes, unless they had been delivered.
+    Overwritten {
+        correlation: CorrelationId,
+    },
+    /// A thread has been waiting for the GPU since then, with the records off.
+    Waiting {
+        since: Time,
+    },
 }
 
 impl Event {
@@ -108,6 +117,7 @@ impl Event {
             Self::Watermark(Watermark { now, settled }) => [now, settled].into_iter().for_each(shift),
             Self::State { time, .. }
             | Self::End { time }
+            | Self::Waiting { since: time }
             | Self::RangeEnd { time, .. }
             | Self::StepEnd { time, .. } => shift(time),
             Self::Process(process) => shift(&mut process.start),
@@ -126,6 +136,7 @@ impl Event {
             | Self::Graph(_)
             | Self::GraphDestroyed { .. }
             | Self::Overhead(_)
+            | Self::Overwritten { .. }
             | Self::Sampling(_)
             | Self::Flush => {}
         }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::abi::{self, CallbackData, Context, ModuleData, ResourceData};
 use super::buffers::Buffers;
@@ -13,13 +13,18 @@ use super::error::CuptiError;
 use super::graphs::Graphs;
 use super::health::{self, Health};
 use super::inbox::Inbox;
+use super::kernels::Kernels;
 use super::library::Cupti;
 use super::pacer::Pacer;
 use super::profiler::{activity, subscription};
 use super::replay_timer::ReplayTimer;
 use super::sampling::Sampling;
 use super::switch::{gate, idle};
+use super::waits::Waits;
 use crate::event::Event;
+
+/// CUPTI keeps a copy of each module that it tells of, and PyTorch loads some 200 MiB of them.
+const MOST_MODULE_BYTES: u64 = 12 << 20;
 
 pub const RESOURCE_CALLBACKS: [u32; 5] = [
     abi::CBID_RESOURCE_CONTEXT_CREATED,
@@ -37,6 +42,10 @@ pub struct Hooks {
     pub pacer: Option<Pacer>,
     /// `None` unless PC sampling is on or armed.
     pub sampling: Option<Sampling>,
+    pub kernels: Kernels,
+    pub waits: Waits,
+    /// Of the modules that we have been told of.
+    pub module_bytes: AtomicU64,
     pub graphs: Graphs,
     pub timer: ReplayTimer,
     pub catalog: Catalog,
@@ -108,6 +117,7 @@ impl Hooks {
     pub fn wants(&self, domain: u32, id: u32) -> bool {
         match domain {
             abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => self.catalog.get(domain, id).is_some(),
+            abi::CB_DOMAIN_RESOURCE if id == abi::CBID_RESOURCE_MODULE_UNLOAD_STARTING => self.sampling.is_some(),
             abi::CB_DOMAIN_RESOURCE => RESOURCE_CALLBACKS.contains(&id),
             _ => (domain, id) == (abi::CB_DOMAIN_STATE, abi::CBID_STATE_FATAL_ERROR),
         }
@@ -132,6 +142,7 @@ impl Hooks {
                     Role::Replay { is_per_thread } if is_traced => _ = self.start_timing(is_per_thread, data),
                     Role::DestroyGraph => self.graphs.destroyed(*data.arguments.as_ref()? as Handle),
                     Role::DestroyContext => self.timer.stop_reading(),
+                    Role::UnloadCode => self.kernels.forget_addresses(),
                     _ => {}
                 }
                 return None;
@@ -161,7 +172,11 @@ impl Hooks {
                 Role::ChangeGraph if code == 0 => self.graphs.changed(argument(0)),
                 Role::BeginCapture => idle::capture_began(code),
                 Role::EndCapture => idle::capture_ended(code),
-                Role::DestroyContext => self.timer.resume_reading(),
+                Role::DestroyContext => {
+                    self.timer.resume_reading();
+                    self.kernels.forget_addresses();
+                }
+                Role::UnloadCode => self.kernels.forget_addresses(),
                 _ => {}
             }
         }
@@ -176,6 +191,10 @@ impl Hooks {
             abi::CBID_RESOURCE_MODULE_LOADED => {
                 // SAFETY: for this id the descriptor is the module's data.
                 let bytes = unsafe { data.descriptor.cast::<ModuleData>().as_ref() }?.cubin_bytes;
+                let told = self.module_bytes.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64;
+                if told > MOST_MODULE_BYTES && self.sampling.is_none() && health::get() == Health::Well {
+                    subscription::set_ours(&self.cupti.functions, abi::CB_DOMAIN_RESOURCE, id, false);
+                }
                 during_call(|call| {
                     call.module_bytes = call.module_bytes.saturating_add(bytes.try_into().unwrap_or(u32::MAX))
                 })

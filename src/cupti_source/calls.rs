@@ -7,14 +7,14 @@ use super::abi::{self, CallbackData};
 use super::callbacks::Hooks;
 use super::catalog::{Function, Role};
 use super::cuda::{Handle, NOT_READY};
-use super::inbox::{Inbox, NAMES};
+use super::graphs::Replayed;
+use super::inbox::Inbox;
 use super::pacer::{Decision, Launching};
 use super::profiler::activity;
 use super::replay_timer::Started;
 use super::switch::{self, State};
 use super::{collection, decode, driver, faults, thread_context};
 use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, Event, NameId, Site, Time};
-use crate::governor::Need;
 
 /// One is the rule. More are calls whose exit we missed, such as one that was left by an exception.
 const MOST_OPEN_CALLS: usize = 4;
@@ -25,6 +25,8 @@ const PER_THREAD_STREAM: Handle = 2;
 #[derive(Clone, Copy)]
 pub struct OpenCall {
     callback: (u32, u32),
+    function: NameId,
+    kind: CallKind,
     correlation: u32,
     start: Time,
     is_muted: bool,
@@ -32,8 +34,9 @@ pub struct OpenCall {
     decision: Decision,
     kernel: NameId,
     variant: u32,
-    /// The executable graph, if these are the records that tell its nodes.
-    learns: Handle,
+    executable: Handle,
+    /// It is in `Waits`.
+    is_watched: bool,
     pub captured: bool,
     pub module_bytes: u32,
     bytes: u64,
@@ -97,33 +100,43 @@ impl Hooks {
             return;
         }
         let (is_muted, mut decision) = (!collection::is_on(), Decision::AS_IT_COMES);
-        let (mut kernel, mut variant, mut learns, mut launching) = (NameId::UNKNOWN, 0, 0, Launching::Transfer);
-        if function.kind == CallKind::Graph && !is_muted && !data.arguments.is_null() {
+        let (mut kernel, mut variant, mut executable, mut launching) = (NameId::UNKNOWN, 0, 0, Launching::Transfer);
+        if function.kind == CallKind::Graph && !data.arguments.is_null() {
             // SAFETY: the graph is the first argument.
-            let executable = unsafe { *data.arguments } as Handle;
-            let (graph, need) = self.graphs.replayed(executable);
-            (variant, learns) = (graph.number, if need == Need::None { 0 } else { executable });
-            launching = Launching::Replay { nodes: graph.nodes, need };
+            executable = unsafe { *data.arguments } as Handle;
+            if !is_muted {
+                let (graph, need) = self.graphs.version(executable);
+                (variant, launching) = (graph.number, Launching::Replay { nodes: graph.nodes, need });
+            }
         }
         if let Some(pacer) = self.pacer.as_ref().filter(|_| function.kind.launches_work() && !is_muted) {
             if function.kind == CallKind::Kernel {
                 // SAFETY: CUPTI sets the symbol for launches only, to null or a C string.
-                kernel = unsafe { NAMES.intern_c(data.symbol) };
+                kernel = unsafe { self.kernels.name(data.symbol) };
                 launching = Launching::Kernel(kernel);
             }
             let (parent, step) = thread_context::current();
             decision = pacer.decide(self, launching, parent, step);
         }
+        let (start, records) = (Time::now(), State::now());
+        let is_watched =
+            matches!(function.kind, CallKind::Synchronize | CallKind::Memcpy) && records.is_off() && !is_muted;
+        if is_watched {
+            self.waits.begin(start);
+        }
         let call = OpenCall {
             callback,
+            function: function.name,
+            kind: function.kind,
             correlation: data.correlation,
-            start: Time::now(),
+            start,
             is_muted,
-            records: State::now(),
+            records,
             decision,
             kernel,
             variant,
-            learns,
+            executable,
+            is_watched,
             captured: false,
             module_bytes: 0,
             bytes: 0,
@@ -149,7 +162,9 @@ impl Hooks {
                 call.direction = if direction == Direction::Unknown { call.direction } else { direction };
                 lacks_direction = call.direction == Direction::Unknown && !call.records.is_on() && !call.is_muted;
             }
-            (call.callback == callback).then_some(*call).inspect(|_| open.remove(at))
+            // The runtime's callbacks for launches come and go, so such a call ends with the driver's.
+            let is_launched = call.kind == CallKind::Kernel && function.kind == CallKind::Kernel && code == 0;
+            (call.callback == callback || is_launched).then_some(*call).inspect(|_| open.remove(at))
         });
         let cuda = self.cuda.as_ref().filter(|_| lacks_direction && code == 0);
         // SAFETY: as above.
@@ -157,6 +172,9 @@ impl Hooks {
         match finished {
             Some(mut call) => {
                 call.direction = direction.unwrap_or(call.direction);
+                if call.kind == CallKind::Kernel && code == 0 && callback.0 == abi::CB_DOMAIN_RUNTIME_API {
+                    self.catalog.needs_runtime_launches.store(true, Ordering::Relaxed);
+                }
                 // SAFETY: passed on from the callback.
                 unsafe { self.post(&call, function, code, data) }
             }
@@ -171,23 +189,35 @@ impl Hooks {
         if call.decision.is_pinned {
             switch::unpin();
         }
+        if call.is_watched {
+            self.waits.end(call.start);
+        }
+        let has_no_records = is_steady && call.records.is_off();
+        let has_all_records = is_steady && call.records.is_on() && !activity::is_handed_over();
+        if call.executable != 0 && code == 0 && !call.captured {
+            let replay =
+                Replayed { correlation, end, has_all_records, has_no_records, is_chosen: call.decision.is_chosen };
+            self.graphs.replayed(call.executable, call.variant, replay);
+        }
         if call.is_muted {
-            if function.kind.launches_work() && !(is_steady && call.records.is_off()) {
+            if function.kind.launches_work() && !has_no_records {
                 inbox.post(Event::Muted { correlation });
             }
             return;
         }
-        let is_recorded = is_steady && call.records.is_on() && !activity::is_handed_over();
-        let (mut kernel, mut variant) = (NameId::UNKNOWN, call.variant);
+        let (mut name, mut kernel, mut variant) = (call.function, NameId::UNKNOWN, call.variant);
         match function.kind {
             // SAFETY: the symbol is null or a C string, and the catalog chose the reader by this function's name.
             CallKind::Kernel if code == 0 => unsafe {
-                kernel = if call.kernel == NameId::UNKNOWN { NAMES.intern_c(data.symbol) } else { call.kernel };
+                kernel = if call.kernel == NameId::UNKNOWN { self.kernels.name(data.symbol) } else { call.kernel };
                 variant = function.grid.blocks(data.arguments);
+                if call.callback.0 == abi::CB_DOMAIN_RUNTIME_API {
+                    self.kernels.set_launcher(kernel, name);
+                } else if self.pacer.is_some() && (has_no_records || call.decision.has_switched) {
+                    // The runtime's callback was off.
+                    name = self.kernels.launcher(kernel).unwrap_or(name);
+                }
             },
-            CallKind::Graph if code == 0 && is_recorded && call.learns != 0 && !call.captured => {
-                self.graphs.recorded(call.learns, call.variant);
-            }
             CallKind::Synchronize => self.pacer.iter().for_each(|pacer| pacer.note_wait()),
             _ => {}
         }
@@ -201,7 +231,7 @@ impl Hooks {
             thread: inbox.thread(),
             // SAFETY: passed on from the callback.
             device: unsafe { self.device(data) },
-            function: function.name,
+            function: name,
             kind: function.kind,
             error,
             kernel,
@@ -210,7 +240,7 @@ impl Hooks {
             direction: call.direction,
             module_bytes: call.module_bytes,
             captured: call.captured && function.kind != CallKind::Other,
-            weight: if is_recorded { call.decision.weight } else { 0.0 },
+            weight: if has_all_records { call.decision.weight } else { 0.0 },
             parent,
             step,
         }));

@@ -1,5 +1,7 @@
 //! Which API functions we trace, and what each is. Built from CUPTI's own names, so no callback id is compiled in.
 
+use std::sync::atomic::AtomicBool;
+
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
@@ -40,11 +42,16 @@ pub enum Role {
     BeginCapture,
     EndCapture,
     DestroyContext,
+    UnloadCode,
 }
 
 pub struct Catalog {
     driver: Vec<Option<Function>>,
     runtime: Vec<Option<Function>>,
+    /// The ids of the runtime's functions that launch a kernel.
+    pub runtime_launches: Vec<u32>,
+    /// One of those has launched with no driver call that we could see.
+    pub needs_runtime_launches: AtomicBool,
 }
 
 impl Catalog {
@@ -72,7 +79,10 @@ impl Catalog {
             let named = named.map(|full| describe(domain == CB_DOMAIN_DRIVER_API, full));
             std::iter::once(None).chain(named).collect()
         };
-        Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
+        let [driver, runtime]: [Vec<_>; 2] = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API].map(domain);
+        let is_launch = |id: &u32| runtime[*id as usize].as_ref().is_some_and(|it| it.kind == CallKind::Kernel);
+        let runtime_launches = (0..runtime.len() as u32).filter(is_launch).collect();
+        Ok(Self { driver, runtime, runtime_launches, needs_runtime_launches: AtomicBool::new(false) })
     }
 
     pub fn get(&self, domain: u32, id: u32) -> Option<&Function> {
@@ -130,6 +140,7 @@ fn role(is_driver: bool, full: &str) -> Role {
         | "GraphExecMemsetNodeSetParams"
         | "GraphExecChildGraphNodeSetParams"
         | "GraphNodeSetEnabled" => Role::ChangeGraph,
+        "ModuleUnload" | "LibraryUnload" => Role::UnloadCode,
         "GraphExecDestroy" => Role::DestroyGraph,
         verb if verb.starts_with("StreamBegin") && verb.contains("apture") => Role::BeginCapture,
         verb if verb.starts_with("StreamEndCapture") => Role::EndCapture,

@@ -76,7 +76,7 @@ impl Control {
         let cupti = &hooks.cupti;
         self.finder.look();
         cupti.register_buffers(callbacks::on_buffer_requested, callbacks::on_buffer_completed)?;
-        for id in RESOURCE_CALLBACKS {
+        for id in RESOURCE_CALLBACKS.into_iter().filter(|&id| hooks.wants(abi::CB_DOMAIN_RESOURCE, id)) {
             cupti.enable_callback(subscription, abi::CB_DOMAIN_RESOURCE, id)?;
         }
         // Old releases lack the state domain, and retire ids whose names they keep.
@@ -181,6 +181,10 @@ impl Control {
                 _ = ticks.send(self.flush(requests.flush, true));
                 return self.owner.resign();
             }
+            if collection::is_on() && !self.owner.is_wanted() {
+                // Before a pause, in which a graph's next replay would overwrite the times of its last.
+                _ = ticks.send(self.flush(flush, false));
+            }
             self.follow_requests();
             if flushed.elapsed() >= FLUSH_INTERVAL || requests.flush != flush {
                 (flushed, flush) = (Instant::now(), requests.flush);
@@ -229,7 +233,12 @@ impl Control {
                 Ok(()) => {}
             }
             tick.mark.settled = now.min(hooks.buffers.oldest_loan());
+            hooks.graphs.settle(tick.mark.settled);
             tick.dropped = hooks.cupti.dropped_records();
+        }
+        let waiting = self.hooks.and_then(|(hooks, _)| hooks.waits.earliest());
+        if let Some(since) = waiting.filter(|&since| since + FLUSH_INTERVAL < now) {
+            Inbox::get().post(Event::Waiting { since });
         }
         if let Some((timer, cuda)) = self.hooks.and_then(|(hooks, _)| Some((&hooks.timer, hooks.cuda.as_ref()?))) {
             tick.mark.settled = tick.mark.settled.min(timer.read(cuda, &mut tick.replays));

@@ -1,13 +1,13 @@
 //! The program's executable graphs: a number for each version, its size, and whether its nodes have been recorded.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 
 use super::cuda::{Cuda, Handle, answer, ask};
 use super::inbox::Inbox;
-use crate::event::{Event, Graph};
+use crate::event::{CorrelationId, Event, Graph, Time};
 use crate::governor::Need;
 
 const MOST_GRAPHS: usize = 1 << 16;
@@ -23,6 +23,18 @@ struct Entry {
     /// No replay has been made since it was instantiated or changed.
     is_new: bool,
     need: Need,
+    /// Its last replay and when that was launched, if it may have records.
+    recorded: Option<(CorrelationId, Time)>,
+}
+
+/// How a replay went.
+pub struct Replayed {
+    pub correlation: CorrelationId,
+    pub end: Time,
+    pub has_all_records: bool,
+    pub has_no_records: bool,
+    /// Its times are wanted.
+    pub is_chosen: bool,
 }
 
 #[derive(Default)]
@@ -31,8 +43,11 @@ struct Table {
     numbered: u32,
 }
 
-#[derive(Default)]
 pub struct Graphs {
+    /// Whether this CUPTI lets a replay with no records overwrite the end times of the graph's last recorded one.
+    overwrites: bool,
+    /// Calls that ended before this have had their records delivered.
+    settled: AtomicI64,
     table: Mutex<Table>,
     /// Once one graph may be launched from the device, any other may be the one that does it.
     has_device_launches: AtomicBool,
@@ -40,11 +55,25 @@ pub struct Graphs {
 
 impl Entry {
     fn new(nodes: u32, is_dynamic: bool) -> Self {
-        Self { graph: Graph { number: 0, replaces: 0, nodes, is_dynamic }, is_new: true, need: Need::Always }
+        Self {
+            graph: Graph { number: 0, replaces: 0, nodes, is_dynamic },
+            is_new: true,
+            need: Need::Always,
+            recorded: None,
+        }
     }
 }
 
 impl Graphs {
+    pub fn new(overwrites: bool) -> Self {
+        let (settled, table, has_device_launches) = Default::default();
+        Self { overwrites, settled, table, has_device_launches }
+    }
+
+    pub fn settle(&self, settled: Time) {
+        self.settled.store(settled.0, Ordering::Relaxed);
+    }
+
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -65,7 +94,11 @@ impl Graphs {
     pub fn changed(&self, executable: Handle) {
         if let Some(entry) = self.table().entries.get_mut(&executable) {
             entry.is_new = true;
-            entry.need = if entry.need == Need::Always { Need::Always } else { Need::IfAffordable };
+            entry.need = match entry.need {
+                Need::None => Need::IfAffordable,
+                // It will be recorded anyway.
+                need => need,
+            };
         }
     }
 
@@ -79,9 +112,9 @@ impl Graphs {
     }
 
     /// The version that is about to be replayed. The pipeline is told of it if it is new.
-    pub fn replayed(&self, executable: Handle) -> (Graph, Need) {
+    pub fn version(&self, executable: Handle) -> (Graph, Need) {
         let Table { entries, numbered } = &mut *self.table();
-        let Entry { graph, is_new, need } =
+        let Entry { graph, is_new, need, .. } =
             entries.entry(executable).or_insert_with(|| Entry::new(ASSUMED_NODES, false));
         let is_dynamic = graph.is_dynamic || self.has_device_launches.load(Ordering::Relaxed);
         if std::mem::take(is_new) || is_dynamic != graph.is_dynamic {
@@ -92,11 +125,22 @@ impl Graphs {
         (*graph, *need)
     }
 
-    /// A replay of this version got all its records.
-    pub fn recorded(&self, executable: Handle, number: u32) {
+    /// `number` is that of its version, or zero while collection is paused.
+    pub fn replayed(&self, executable: Handle, number: u32, replay: Replayed) {
         let mut table = self.table();
-        let entry = table.entries.get_mut(&executable).filter(|entry| entry.graph.number == number && !entry.is_new);
-        entry.into_iter().for_each(|entry| entry.need = Need::None);
+        let Some(entry) = table.entries.get_mut(&executable) else { return };
+        let now = (!replay.has_no_records).then_some((replay.correlation, replay.end));
+        if let Some((correlation, end)) = std::mem::replace(&mut entry.recorded, now)
+            && self.overwrites
+            && !replay.has_all_records
+            && end.0 >= self.settled.load(Ordering::Relaxed)
+        {
+            Inbox::get().post(Event::Overwritten { correlation });
+        }
+        let is_learnt = replay.has_all_records && entry.graph.number == number && !entry.is_new;
+        if is_learnt || matches!(entry.need, Need::None | Need::ToProtect) {
+            entry.need = if is_learnt && replay.is_chosen && self.overwrites { Need::ToProtect } else { Need::None };
+        }
     }
 }
 

@@ -24,6 +24,7 @@ mod foreign_context;
 mod graphs;
 pub mod health;
 mod inbox;
+mod kernels;
 pub mod library;
 pub mod locate;
 pub mod names;
@@ -35,6 +36,7 @@ mod replay_timer;
 pub mod sampling;
 mod switch;
 pub mod thread_context;
+mod waits;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -50,6 +52,7 @@ use self::cuda::Cuda;
 use self::decode::BufferDecoder;
 use self::driver::Driver;
 use self::error::SourceError;
+use self::graphs::Graphs;
 use self::health::Health;
 use self::inbox::{Inbox, NAMES};
 use self::pacer::Pacer;
@@ -96,9 +99,23 @@ impl Attachment {
         let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
         let cuda = Cuda::load().map_err(|error| log::debug(format_args!("replays will not be timed whole: {error}")));
         let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
-        let ((graphs, timer), devices) = (Default::default(), [const { AtomicU64::new(0) }; 64]);
+        let (kernels, waits, module_bytes, timer) = Default::default();
+        let (graphs, devices) = (Graphs::new(cupti.version >= library::VERSION_13), [const { AtomicU64::new(0) }; 64]);
         let sampling = Sampling::new(settings);
-        let hooks = Hooks { cupti, cuda, pacer, sampling, graphs, timer, catalog, buffers, devices };
+        let hooks = Hooks {
+            cupti,
+            cuda,
+            pacer,
+            sampling,
+            kernels,
+            waits,
+            module_bytes,
+            graphs,
+            timer,
+            catalog,
+            buffers,
+            devices,
+        };
         HOOKS.set(hooks).map_err(|_| SourceError::AlreadyStarted)?;
         Inbox::get().expect_worker();
         let governor = settings.overhead_budget.map(Governor::new);

@@ -1,8 +1,8 @@
 //! Puts the governor's choices into effect at the entry of each launch, under `auto`.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::callbacks::Hooks;
@@ -25,13 +25,17 @@ pub enum Launching {
 pub struct Decision {
     /// Holds only if the records stay on for the whole call.
     pub weight: f32,
+    pub is_chosen: bool,
+    /// The records were off until now.
+    pub has_switched: bool,
     pub is_timed_whole: bool,
     /// `switch::unpin` is owed.
     pub is_pinned: bool,
 }
 
 impl Decision {
-    pub const AS_IT_COMES: Self = Self { weight: 1.0, is_timed_whole: false, is_pinned: false };
+    pub const AS_IT_COMES: Self =
+        Self { weight: 1.0, is_chosen: false, has_switched: false, is_timed_whole: false, is_pinned: false };
 }
 
 struct Choosing {
@@ -65,7 +69,10 @@ impl Pacer {
         governor.charge(self.charged.swap(0, Relaxed));
         let plan = Some(governor.plan()).filter(|_| !self.is_restless).unwrap_or(Plan::RESTLESS);
         self.credit.store(governor.credit(), Relaxed);
-        self.choosing.lock().unwrap_or_else(PoisonError::into_inner).chooser.adopt(plan);
+        // If we waited for it, a launching thread would have to wake us. The next plan comes soon enough.
+        if let Some(mut choosing) = (0..100).find_map(|_| self.choosing.try_lock().ok()) {
+            choosing.chooser.adopt(plan);
+        }
     }
 
     /// Counts a cost that is not the records' against the budget. Fewer launches are recorded to make up for it.
@@ -114,11 +121,13 @@ impl Pacer {
         }
         let is_timed_whole = nodes.is_some() && choosing.chooser.times_replay();
         drop(choosing);
+        let has_switched = !State::now().is_on();
         match choice {
-            Choice::Record(_) if !State::now().is_on() => switch::steer(hooks, true),
+            Choice::Record(_) | Choice::Protect if !State::now().is_on() => switch::steer(hooks, true),
             Choice::Skip if !State::now().is_off() => switch::steer(hooks, false),
             _ => {}
         }
-        Decision { weight: if let Choice::Record(weight) = choice { weight } else { 1.0 }, is_timed_whole, is_pinned }
+        let (weight, is_chosen) = if let Choice::Record(weight) = choice { (weight, true) } else { (1.0, false) };
+        Decision { weight, is_chosen, has_switched, is_timed_whole, is_pinned }
     }
 }

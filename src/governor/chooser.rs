@@ -60,6 +60,8 @@ pub struct Offer {
 pub enum Need {
     #[default]
     None,
+    /// A graph whose last replay was chosen. An unrecorded one would overwrite that one's times.
+    ToProtect,
     /// A kernel that has never been timed, or a graph that was changed.
     IfAffordable,
     /// A graph whose nodes are unknown, and could not be counted.
@@ -70,6 +72,8 @@ pub enum Need {
 pub enum Choice {
     /// It stands for this many launches.
     Record(f32),
+    /// Record it, though its own times may be lost.
+    Protect,
     /// Not wanted, but not worth a switch yet.
     Either,
     Skip,
@@ -137,6 +141,9 @@ impl Chooser {
             Choice::Record(1.0)
         } else if is_window {
             Choice::Record(self.run as f32)
+        } else if offer.need == Need::ToProtect {
+            self.lingering = self.plan.switch_cost;
+            Choice::Protect
         } else if self.lingering > cost {
             self.lingering -= cost;
             self.extras_credit = self.extras_credit.saturating_sub_unsigned(cost);

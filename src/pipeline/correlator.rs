@@ -93,6 +93,15 @@ impl Correlator {
         }
     }
 
+    /// If the launch has left, its records came in time.
+    pub fn mark_overwritten(&mut self, correlation: CorrelationId) {
+        let queued = self.positions.find(correlation, self.window()).and_then(|index| self.queue.get_mut(index));
+        let queued = queued.filter(|waiting| waiting.correlation() == Some(correlation));
+        if let Some(Waiting { item: Item::Launch(launch), .. }) = queued.or_else(|| self.aside.get_mut(&correlation)) {
+            launch.is_overwritten = true;
+        }
+    }
+
     pub fn mute(&mut self, correlation: CorrelationId) {
         self.aside.entry(correlation).or_insert_with(|| Waiting::orphan(self.now)).muted = true;
     }

@@ -24,6 +24,8 @@ pub struct Launch {
     pub call: Option<Call>,
     pub ops: SmallVec<[Op; 1]>,
     pub scope: Scope,
+    /// Its ops' end times cannot be trusted.
+    pub is_overwritten: bool,
     /// Set when a replay is cut short, so that its `graph` span still stands for all of it.
     pub nodes_left_out: Option<Box<LeftOut>>,
 }
@@ -88,7 +90,7 @@ impl Launch {
     /// Takes off the call and the first ops, as many as fit in `spans`.
     pub fn split(&mut self, spans: u32) -> Option<Self> {
         let ops = self.ops.drain(..self.ops_within(spans)?).collect();
-        Some(Self { call: self.call.take(), ops, scope: self.scope.clone(), nodes_left_out: None })
+        Some(Self { call: self.call.take(), ops, scope: self.scope.clone(), ..Self::default() })
     }
 
     /// The call, if it ran work of which no record came.

@@ -76,6 +76,8 @@ pub struct Pipeline {
     stall_after: Duration,
     /// When a stall was last reported, and when its earliest launch was made.
     stall: (Time, Time),
+    /// Since when a thread has waited for work that has no records, as of this tick.
+    waiting: Option<Time>,
     start: Time,
     now: Time,
     settled: Time,
@@ -122,6 +124,7 @@ impl Pipeline {
             },
             stall_after: settings.pipeline.stall_after,
             stall: Default::default(),
+            waiting: None,
             start: process.start,
             now: process.start,
             settled: process.start,
@@ -194,6 +197,8 @@ impl Pipeline {
             Event::Sampling(event) => self.profiles.process(*event, self.now, &mut self.outputs),
             Event::Graph(graph) => self.outputs.estimator.graphs.define(graph),
             Event::GraphDestroyed { number } => self.items.push(Item::GraphEnd(number)),
+            Event::Overwritten { correlation } => self.correlator.mark_overwritten(correlation),
+            Event::Waiting { since } => self.waiting = Some(since),
             Event::Overhead(costs) => metrics.coverage.add_costs(costs),
             Event::Flush => {
                 let mark = Watermark { now: self.now, settled: self.settled };
@@ -260,10 +265,11 @@ impl Pipeline {
     /// Each stall is reported once, and a GPU that is merely far behind once in each `stall_after`.
     fn look_for_stall(&mut self, mark: Watermark) {
         let (long_ago, (reported, earliest)) = (mark.now - self.stall_after, self.stall);
+        let waiting = self.waiting.take().filter(|&since| since <= long_ago).map(|since| (since, Vec::new()));
         if reported > long_ago {
             return;
         }
-        let Some((since, unfinished)) = self.correlator.unfinished_since(long_ago, mark) else { return };
+        let Some((since, unfinished)) = self.correlator.unfinished_since(long_ago, mark).or(waiting) else { return };
         self.stall = (mark.now, since);
         if since != earliest {
             let names = self.traces.report_stall(&unfinished, since, &mut self.outputs);

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use super::answer;
@@ -20,6 +20,9 @@ const MULTIPLE_SUBSCRIBERS: u32 = 39;
 static HANDLE: AtomicUsize = AtomicUsize::new(0);
 static CLIENT: AtomicPtr<Client> = AtomicPtr::new(ptr::null_mut());
 static ENABLED: [[AtomicBool; MOST_IDS as usize]; DOMAINS as usize] =
+    [const { [const { AtomicBool::new(false) }; MOST_IDS as usize] }; DOMAINS as usize];
+/// Callbacks of ours that we have switched off for now.
+static RESTING: [[AtomicBool; MOST_IDS as usize]; DOMAINS as usize] =
     [const { [const { AtomicBool::new(false) }; MOST_IDS as usize] }; DOMAINS as usize];
 
 /// Never freed, since a callback may still be running when it unsubscribes.
@@ -69,6 +72,26 @@ fn flag(domain: u32, id: u32) -> Option<&'static AtomicBool> {
     ENABLED.get(domain as usize)?.get(id as usize)
 }
 
+fn is_resting(domain: u32, id: u32) -> Option<&'static AtomicBool> {
+    RESTING.get(domain as usize)?.get(id as usize)
+}
+
+/// Switches one of our callbacks, and leaves it on if the profiler wants it.
+pub fn set_ours(functions: &Functions, domain: u32, id: u32, on: bool) {
+    let (Some(theirs), Some(is_resting)) = (flag(domain, id), is_resting(domain, id)) else { return };
+    // SAFETY: the handle is our own subscription's.
+    let set = |on: bool| unsafe {
+        (functions.cuptiEnableCallback)(on.into(), HANDLE.load(Acquire) as Subscriber, domain, id)
+    };
+    if is_resting.swap(!on, SeqCst) == on && !theirs.load(SeqCst) {
+        set(on);
+        // It may have asked for it just now.
+        if theirs.load(SeqCst) {
+            set(true);
+        }
+    }
+}
+
 unsafe fn take_client(handle: *mut Subscriber, callback: Option<Callback>, data: *mut c_void) -> u32 {
     unsafe extern "C" fn ignore(_: *mut c_void, _: u32, _: u32, _: *const c_void) {}
     // SAFETY: the profiler passes null or a place for its handle.
@@ -86,7 +109,11 @@ fn set(functions: &Functions, callbacks: impl Iterator<Item = (u32, u32)>, on: b
     let mut result = 0;
     for (domain, id) in callbacks {
         let Some(flag) = flag(domain, id) else { return INVALID_PARAMETER };
-        if flag.swap(on, Relaxed) != on && !HOOKS.get().is_some_and(|hooks| hooks.wants(domain, id)) {
+        let is_ours = || {
+            HOOKS.get().is_some_and(|hooks| hooks.wants(domain, id))
+                && is_resting(domain, id).is_some_and(|is_resting| !is_resting.load(SeqCst))
+        };
+        if flag.swap(on, SeqCst) != on && !is_ours() {
             // SAFETY: the handle is our own subscription's.
             result =
                 unsafe { (functions.cuptiEnableCallback)(on.into(), HANDLE.load(Acquire) as Subscriber, domain, id) };

@@ -16,7 +16,7 @@ use super::callbacks::Hooks;
 use super::error::SourceError;
 use super::health::{self, Health};
 use super::library::VERSION_13;
-use super::profiler::activity;
+use super::profiler::{activity, subscription};
 
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
 const WORK_RECORDS: [u32; 4] = [
@@ -27,6 +27,8 @@ const WORK_RECORDS: [u32; 4] = [
 ];
 /// After a switch that had to be given up, none is tried for this many times as long as that took.
 const BACKOFF: u32 = 100;
+/// How long the program's threads wait for a switch that is stuck inside CUPTI.
+const LONGEST_SWITCH: Duration = Duration::from_secs(1);
 
 static STATE: AtomicU32 = AtomicU32::new(0);
 static RULES: Mutex<Rules> =
@@ -59,7 +61,7 @@ impl State {
         self.0 & (Self::ON | Self::CHANGING) == 0
     }
 
-    fn become_(flags: u32) {
+    fn advance(flags: u32) {
         STATE.store((STATE.load(Relaxed) | Self::ON | Self::CHANGING).wrapping_add(1) | flags, Release);
     }
 }
@@ -93,7 +95,7 @@ pub fn settle(hooks: &Hooks) -> Result<(), SourceError> {
 pub fn give_up(hooks: &Hooks) {
     _ = allow(hooks, false);
     let _rules = rules();
-    State::become_(0);
+    State::advance(0);
 }
 
 /// For a thread that is about to launch. It does not wait for another's switch.
@@ -178,13 +180,18 @@ impl Rules {
                 return Ok(());
             }
         }
-        State::become_(State::CHANGING);
+        State::advance(State::CHANGING);
         // On 13.0, records that were on when a context was made stay on for its graphs until they go off a second time.
         let is_sticky = !on && (VERSION_13..VERSION_13 + 500).contains(&hooks.cupti.version);
         let steps = if is_sticky { &[false, true, false][..] } else { &[on] };
         let result = steps.iter().try_for_each(|&on| set_kinds(hooks, on));
         // After a failure some may be on, which is what giving CUPTI up must assume.
-        State::become_(if on || result.is_err() { State::ON } else { 0 });
+        // The driver's callback alone counts a launch, for two thirds of the price.
+        let hears_runtime = on || hooks.pacer.is_none() || hooks.catalog.needs_runtime_launches.load(Relaxed);
+        for &id in &hooks.catalog.runtime_launches {
+            subscription::set_ours(&hooks.cupti.functions, abi::CB_DOMAIN_RUNTIME_API, id, hears_runtime);
+        }
+        State::advance(if on || result.is_err() { State::ON } else { 0 });
         drop(closed);
         result
     }
@@ -195,6 +202,3 @@ fn set_kinds(hooks: &Hooks, on: bool) -> Result<(), SourceError> {
     let is_ours = |kind: &u32| !(activity::is_handed_over() && activity::has_enabled(*kind));
     WORK_RECORDS.into_iter().filter(is_ours).try_for_each(|kind| hooks.cupti.set_records(kind, on))
 }
-
-/// How long the program's threads wait for a switch that is stuck inside CUPTI.
-const LONGEST_SWITCH: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ pub use self::graphs::Graphs;
 use self::tally::Tally;
 use super::directory::{Directory, ShortId};
 use super::item::Launch;
-use crate::event::{Call, CallKind, Direction, NameId, Op, Work};
+use crate::event::{Call, CallKind, Direction, NameId, Op, Timing, Work};
 
 /// Past this, a kernel's launches share one mean whatever their size.
 const MOST_CLASSES: usize = 1 << 14;
@@ -154,12 +154,18 @@ impl Estimator {
     }
 
     fn assess_replay(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
-        let (Some(call), ops) = (&launch.call, &mut launch.ops) else { return 0 };
+        let (Some(call), ops) = (&mut launch.call, &mut launch.ops) else { return 0 };
         let Some(template) = self.graphs.replayed(call.variant) else {
             let is_unseen = ops.iter().all(|op| op.work == Work::Graph);
             estimate.basis = if is_unseen { Basis::Estimated } else { Basis::Measured };
             return 0;
         };
+        if launch.is_overwritten && std::mem::take(&mut call.weight) > 0.0 && !ops.is_empty() && !template.is_current()
+        {
+            // It still tells the nodes.
+            ops.iter_mut().for_each(|op| op.timing = Timing::None);
+            template.measured(ops, 1.0, directory, &mut estimate.parts);
+        }
         if call.weight > 0.0 && !ops.is_empty() {
             if self.learns_times || !template.is_current() {
                 template.measured(ops, call.weight, directory, &mut estimate.parts);

@@ -5,12 +5,14 @@ use std::time::Duration;
 use super::Shared;
 use super::device::DeviceWatch;
 use super::tallies::{Occurrence, Place, Subject};
-use crate::event::{Call, CallKind, Time};
+use crate::event::{Call, CallKind, NameId, Time};
 use crate::pipeline::item::{Range, Scope};
 use crate::summary::findings::Kind;
 
 /// A few kernels that set up weights do not make a program warm, however far apart.
 const WARM_LAUNCHES: u32 = 100;
+/// A launch takes microseconds, and one that loads a module takes milliseconds.
+const LAZY_LOAD: Duration = Duration::from_millis(2);
 
 pub struct Loads {
     warm_up: Duration,
@@ -18,6 +20,8 @@ pub struct Loads {
     /// Launches since the last load, and when the first was made.
     launches: u32,
     since: Time,
+    /// A bit for each kernel.
+    launched: Vec<u64>,
 }
 
 pub fn is_warm_up(range: &Range) -> bool {
@@ -29,7 +33,13 @@ pub fn is_warm_up(range: &Range) -> bool {
 
 impl Loads {
     pub fn new(warm_up: Duration) -> Self {
-        Self { warm_up, is_warm: warm_up.is_zero(), launches: 0, since: Time(0) }
+        Self {
+            warm_up,
+            is_warm: warm_up.is_zero(),
+            launches: 0,
+            since: Time(0),
+            launched: vec![0; NameId::LIMIT as usize / 64],
+        }
     }
 
     pub fn end_warm_up(&mut self) {
@@ -38,7 +48,7 @@ impl Loads {
 
     #[inline]
     pub fn observe(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
-        if call.module_bytes > 0 || call.kind == CallKind::LoadModule {
+        if call.module_bytes > 0 || call.kind == CallKind::LoadModule || self.is_slow_first_launch(call) {
             self.load(call, scope, device, shared);
         } else if !self.is_warm && matches!(call.kind, CallKind::Kernel | CallKind::Graph) {
             if self.launches == 0 {
@@ -47,6 +57,15 @@ impl Loads {
             self.launches = self.launches.saturating_add(1);
             self.is_warm = self.launches >= WARM_LAUNCHES && self.since + self.warm_up <= call.end;
         }
+    }
+
+    /// CUPTI tells of only the first few modules, since it keeps a copy of each. Later ones show by their delay.
+    #[inline]
+    fn is_slow_first_launch(&mut self, call: &Call) -> bool {
+        let Some(word) = self.launched.get_mut(call.kernel.0 as usize / 64) else { return false };
+        let bit = 1 << (call.kernel.0 % 64);
+        let is_first = call.kind == CallKind::Kernel && std::mem::replace(word, *word | bit) & bit == 0;
+        is_first && call.start + LAZY_LOAD <= call.end
     }
 
     #[cold]

@@ -36,8 +36,11 @@ impl LastKernels {
     #[inline]
     pub fn failure(&self, launch: &Launch, directory: &mut Directory) -> Option<Failure> {
         let error = launch.call.as_ref()?.error.filter(|error| error.fault().is_some())?;
-        let latest_first = (self.count.saturating_sub(LISTED)..self.count).rev().map(|at| self.ring[at % LISTED]);
-        Some(Failure { error, last_kernels: list(latest_first, directory) })
+        Some(Failure { error, last_kernels: list(self.earliest_first().rev(), directory) })
+    }
+
+    fn earliest_first(&self) -> impl DoubleEndedIterator<Item = NameId> {
+        (self.count.saturating_sub(LISTED)..self.count).map(|at| self.ring[at % LISTED])
     }
 }
 
@@ -60,10 +63,12 @@ fn list(names: impl Iterator<Item = NameId>, directory: &mut Directory) -> Optio
 /// The span for launches, earliest first, that CUPTI has long given no record of, and the list on it.
 ///
 /// CUPTI withholds a whole buffer while one of its kernels runs, so which of them it is cannot be known.
-pub fn stall(unfinished: &[&Launch], directory: &mut Directory) -> (Span, String) {
+/// With none, the records were off, and the last kernels are the likeliest.
+pub fn stall(unfinished: &[&Launch], last: &LastKernels, directory: &mut Directory) -> (Span, String) {
+    let calls = unfinished.iter().filter_map(|launch| launch.call.as_ref());
+    let names = calls.map(|call| if call.kind == CallKind::Kernel { call.kernel } else { call.function });
     let mut distinct = Vec::new();
-    for call in unfinished.iter().filter_map(|launch| launch.call.as_ref()) {
-        let name = if call.kind == CallKind::Kernel { call.kernel } else { call.function };
+    for name in names.chain(last.earliest_first().filter(|_| unfinished.is_empty())) {
         if distinct.len() < 2 * LISTED && !distinct.contains(&name) {
             distinct.push(name);
         }

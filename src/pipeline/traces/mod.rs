@@ -182,7 +182,7 @@ impl Traces {
 
     /// Reports launches, earliest first, that are long unfinished. Returns the names that it gave.
     pub fn report_stall(&mut self, unfinished: &[&Launch], since: Time, outputs: &mut Outputs) -> String {
-        let (span, names) = faults::stall(unfinished, &mut outputs.directory);
+        let (span, names) = faults::stall(unfinished, &self.last_kernels, &mut outputs.directory);
         // Under the application's span only if the work is all that span's. A step's own span is not sent yet.
         let parent_of = |launch: &&Launch| launch.scope.parent.filter(|_| launch.scope.step.is_none());
         let parent = unfinished.first().and_then(parent_of).filter(Parent::is_sampled);

@@ -91,15 +91,12 @@ void work(double seconds, Count *total, cudaGraphExec_t loop) {
 
 int main(int count, char **arguments) {
   Count *totals[THREADS];
-  cudaGraphExec_t loops_of[THREADS] = {};
-  // Not on the threads: driver 580 fails, even untraced, if several make and destroy conditional graphs at once.
-  for (int index = 0; index < THREADS; index++) {
-    CHECK(cudaMalloc(&totals[index], 3 * sizeof(Count)));
-    if (count > 2) loops_of[index] = conditional(totals[index]);
-  }
+  for (auto &total : totals) CHECK(cudaMalloc(&total, 3 * sizeof(Count)));
+  // For one thread only: with one for each, this program fails on driver 580 even untraced.
+  cudaGraphExec_t loop = count > 2 ? conditional(totals[0]) : nullptr;
   std::vector<std::thread> threads;
   for (int index = 0; index < THREADS; index++)
-    threads.emplace_back(work, atof(arguments[1]), totals[index], loops_of[index]);
+    threads.emplace_back(work, atof(arguments[1]), totals[index], index == 0 ? loop : nullptr);
   for (auto &thread : threads) thread.join();
   printf("node=%ld plain=%ld loop_body=%ld\n", nodes.load(), plains.load(), loops.load());
 }

@@ -106,6 +106,14 @@ void place_record(const uint8_t *record, uint64_t finish) {
   pthread_mutex_unlock(&lock);
 }
 
+void overwrite_ends(uint32_t call, uint64_t end) {
+  pthread_mutex_lock(&lock);
+  for (Buffer *buffer = buffers; buffer < buffers + buffer_count; buffer++)
+    for (size_t at = 0; at < buffer->used; at += record_bytes(buffer->memory + at))
+      overwrite_end(buffer->memory + at, call, ticks_at(end));
+  pthread_mutex_unlock(&lock);
+}
+
 void stand_in_drop_records(unsigned count) { to_drop = count; }
 
 void stand_in_hang_flushes(void) { flushes_hang = true; }

@@ -180,5 +180,9 @@ int launch_graph(Graph *executable, Stream *stream) {
   replays_under_way++;
   for (size_t node = 0; node < count; node++) run(&executable->nodes[node], or_default(stream), executable);
   replays_under_way--;
+  /* From 13.0, a graph goes on writing its end times to where its last records were. */
+  if (kind_is_enabled[KERNEL] || switches_owed > 0) executable->recorded = correlation;
+  else if (CUPTI_VERSION >= 130000 && executable->recorded)
+    overwrite_ends(executable->recorded, or_default(stream)->busy_until);
   return 0;
 }

@@ -117,6 +117,8 @@ struct Graph {
   /* If set, the last node runs only in every second replay. */
   bool is_conditional;
   unsigned replays;
+  /* Of its last replay that had records. */
+  uint32_t recorded;
 };
 
 struct Stream {
@@ -164,9 +166,13 @@ void end_sampling(const Context *context);
 const char *module_image(void);
 size_t module_bytes(void);
 
+/* Gives this call's records that CUPTI still holds this end time. */
+void overwrite_ends(uint32_t call, uint64_t end);
+
 /* records.c */
 
 size_t record_bytes(const uint8_t *record);
+void overwrite_end(uint8_t *record, uint32_t call, uint64_t ticks);
 void erase_times_after(uint8_t *record, uint64_t ticks);
 void record_work(const Work *work, const Run *run, bool even_if_disabled);
 void record_memory(bool is_release, int kind, const void *memory, size_t bytes, Context context);

@@ -27,6 +27,10 @@ size_t record_bytes(const uint8_t *record) {
   }
 }
 
+void overwrite_end(uint8_t *record, uint32_t call, uint64_t ticks) {
+  if (kind_of(record) == KERNEL && !memcmp(record + 92, &call, sizeof call)) PUT(uint64_t, END, ticks);
+}
+
 void erase_times_after(uint8_t *record, uint64_t ticks) {
   uint64_t end;
   memcpy(&end, record + END, sizeof end);

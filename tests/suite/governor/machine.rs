@@ -29,6 +29,9 @@ pub struct Machine {
     /// `None` if it is not traced.
     tracer: Option<(Governor, Chooser)>,
     program: Program,
+    /// For the pipeline, if the test wants its totals.
+    events: Vec<Event>,
+    names: Vec<(&'static str, NameId)>,
     pub now: i64,
     device_free: i64,
     correlation: u32,
@@ -50,7 +53,9 @@ pub struct Machine {
 pub struct Replayable {
     number: u32,
     nodes: Vec<Kernel>,
-    is_known: bool,
+    need: Need,
+    /// Its last replay, if that was recorded.
+    recorded: Option<CorrelationId>,
 }
 
 impl Machine {
@@ -63,6 +68,8 @@ impl Machine {
         Self {
             tracer: None,
             program: Program::auto(),
+            events: Vec::new(),
+            names: Vec::new(),
             now: 0,
             device_free: 0,
             correlation: 0,
@@ -89,7 +96,7 @@ impl Machine {
     }
 
     pub fn launch(&mut self, kernel: Kernel) {
-        let (weight, name) = (self.choose(None, Need::None), self.program.name(kernel.0));
+        let (weight, name) = (self.choose(None, Need::None).0, self.name(kernel.0));
         let costs = if weight > 0.0 { LAUNCH_RECORD } else { [0; 2] };
         let call = self.call(CallKind::Kernel, LAUNCH + costs[0], weight);
         self.tell(Event::Call(Call { kernel: name, ..call }));
@@ -99,14 +106,20 @@ impl Machine {
     pub fn instantiate(&mut self, nodes: Vec<Kernel>) -> Replayable {
         self.graphs += 1;
         self.tell(Event::Graph(Graph { number: self.graphs, nodes: nodes.len() as u32, ..Graph::default() }));
-        Replayable { number: self.graphs, nodes, is_known: false }
+        Replayable { number: self.graphs, nodes, need: Need::Always, recorded: None }
     }
 
     pub fn replay(&mut self, graph: &mut Replayable) {
-        let need = if std::mem::replace(&mut graph.is_known, true) { Need::None } else { Need::Always };
-        let weight = self.choose(Some(graph.nodes.len() as u32), need);
+        let (weight, is_chosen) = self.choose(Some(graph.nodes.len() as u32), graph.need);
+        graph.need = if is_chosen { Need::ToProtect } else { Need::None };
         let costs = if weight > 0.0 { NODE_RECORD } else { [0; 2] };
         let call = self.call(CallKind::Graph, LAUNCH + costs[0] * graph.nodes.len() as i64, weight);
+        let before = std::mem::replace(&mut graph.recorded, (weight > 0.0).then_some(call.correlation));
+        if let Some(correlation) = before.filter(|_| weight == 0.0) {
+            let undelivered = self.running.iter_mut().filter(|(op, _)| op.correlation == correlation);
+            undelivered.for_each(|(op, _)| op.end.0 += MILLISECOND);
+            self.tell(Event::Overwritten { correlation });
+        }
         self.tell(Event::Call(Call { variant: graph.number, ..call }));
         let start = self.device_free.max(self.now);
         graph.nodes.iter().for_each(|node| self.run(&call, *node, costs[1]));
@@ -125,6 +138,7 @@ impl Machine {
     pub fn finish(mut self) -> Collected {
         self.synchronize();
         self.pass(SECOND);
+        self.events.into_iter().for_each(|event| self.program.event(event));
         self.program.now = at(self.now);
         self.program.finish()
     }
@@ -135,12 +149,14 @@ impl Machine {
         between.iter().filter(|launch| launch.2).count() as f64 / between.len() as f64
     }
 
-    fn choose(&mut self, nodes: Option<u32>, need: Need) -> f32 {
-        let Some((_, chooser)) = &mut self.tracer else { return 0.0 };
+    /// The launch's weight, and whether its own times are wanted.
+    fn choose(&mut self, nodes: Option<u32>, need: Need) -> (f32, bool) {
+        let Some((_, chooser)) = &mut self.tracer else { return (0.0, false) };
         let request = self.parent.filter(Parent::is_sampled).map(|it| u128::from_le_bytes(it.trace_id) as u64);
         let choice = chooser.choose(Offer { nodes, request, starts_step: std::mem::take(&mut self.has_waited), need });
         let weight = match choice {
             Choice::Record(weight) => weight,
+            Choice::Protect => 1.0,
             Choice::Either => self.is_on.into(),
             Choice::Skip => 0.0,
         };
@@ -148,11 +164,11 @@ impl Machine {
             (self.now, self.switches) = (self.now + SWITCH, self.switches + 1);
         }
         self.launches.push((self.now, self.parent, self.is_on));
-        weight
+        (weight, matches!(choice, Choice::Record(_)))
     }
 
     fn call(&mut self, kind: CallKind, nanos: i64, weight: f32) -> Call {
-        let (start, function) = (at(self.now), self.program.name(&format!("cuda{kind:?}")));
+        let (start, function) = (at(self.now), NameId::UNKNOWN);
         let blocked = (self.device_free - self.now - LONGEST_QUEUE).max(0);
         self.pass(nanos.max(blocked) + if self.tracer.is_some() { CALLBACKS } else { 0 });
         self.correlation += 14;
@@ -166,9 +182,17 @@ impl Machine {
         let truth = self.truth.entry(name).or_default();
         *truth = (truth.0 + 1, truth.1 + nanos);
         if call.weight > 0.0 {
-            let work = self.program.kernel(name);
+            let work = Work::Kernel { name: self.name(name), shape: Shape::default() };
             self.queue(call, start, Timing::Cupti, work);
         }
+    }
+
+    fn name(&mut self, name: &'static str) -> NameId {
+        let known = self.names.iter().find(|known| known.0 == name).map(|known| known.1);
+        known.unwrap_or_else(|| {
+            self.names.push((name, self.program.name(name)));
+            self.program.name(name)
+        })
     }
 
     fn queue(&mut self, call: &Call, start: i64, timing: Timing, work: Work) {
@@ -179,7 +203,7 @@ impl Machine {
     fn tell(&mut self, event: Event) {
         if let Some((governor, _)) = &mut self.tracer {
             governor.observe(&event);
-            self.program.event(event);
+            self.events.push(event);
         }
     }
 

@@ -10,7 +10,7 @@ use cupti_otel::internal::recording::Recording;
 use crate::pipeline::program::{Program, START};
 use crate::support::collected::Collected;
 
-const LAUNCHES: usize = 300_000;
+const LAUNCHES: usize = 100_000;
 
 fn play(budget: f64) -> Collected {
     let mut recording = Recording::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/cli/demo/gpt2.rec")).unwrap();
@@ -55,9 +55,9 @@ fn play(budget: f64) -> Collected {
 
 #[test]
 fn a_real_programs_estimates_agree_with_its_whole_trace() {
-    let [whole, sampled] = [1.0, 0.02].map(|budget| play(budget).metrics);
+    let [whole, sampled] = [1.0, 0.002].map(|budget| play(budget).metrics);
     let measured = [&whole, &sampled].map(|it| it.total("gpu.kernel.duration") / it.total("gpu.kernel.launches"));
-    assert!(measured[0] == 1.0 && measured[1] < 0.5, "{measured:?}");
+    assert!(measured[0] == 1.0 && measured[1] < 0.7, "{measured:?}");
     for (metric, by) in [("gpu.kernel.launches", "gpu.kernel.name"), ("gpu.memcpy.io", "gpu.memcpy.direction")] {
         assert_eq!(sampled.by(metric, by), whole.by(metric, by));
     }

@@ -76,6 +76,36 @@ fn a_replay_that_overlapped_a_switch_is_counted_once_and_whole() {
 }
 
 #[test]
+fn an_overwritten_replay_tells_its_nodes_and_not_their_times() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    for is_overwritten in [true, false, true] {
+        replay(&mut program, 1, 1.0, &["a", "b"]);
+        if is_overwritten {
+            program.undelivered.iter_mut().rev().take(2).for_each(|op| op.end.0 += 100_000_000);
+            program.event(Event::Overwritten { correlation: CorrelationId(program.correlation) });
+        }
+    }
+    let collected = program.finish();
+    assert_eq!((bases(&collected), collected.metrics.total("gpu.kernel.time")), ([2.0, 4.0, 0.0], 60e-6));
+    assert_eq!(collected.spans.of("kernel").len(), 2);
+}
+
+#[test]
+fn a_long_wait_for_unrecorded_work_is_a_stall() {
+    let mut program = Program::auto();
+    program.weight = 0.0;
+    ["first", "endless"].into_iter().for_each(|kernel| _ = program.launch_held(kernel));
+    let since = program.now;
+    for _ in 0..310 {
+        program.event(Event::Waiting { since });
+        program.wait(200);
+    }
+    let spans = program.finish().spans;
+    assert_eq!(spans.only("gpu stall").attribute("gpu.work.unfinished_kernels").unwrap(), "first; endless");
+}
+
+#[test]
 fn a_changed_graphs_counts_are_estimates_until_it_is_recorded_again() {
     let mut program = Program::auto();
     define(&mut program, 1, 0, false);
@@ -123,7 +153,7 @@ fn a_replay_timed_whole_has_a_span_and_is_not_taken_to_be_busy_throughout() {
 #[test]
 fn a_window_late_in_a_group_still_gets_its_spans() {
     let mut program = Program::auto();
-    program.weight = 0.0;
+    (program.parent, program.weight) = (Some(span(1)), 0.0);
     for _ in 0..3000 {
         program.push("layer");
         program.launch_held("unmeasured");

@@ -140,6 +140,8 @@ impl Spans {
     /// The spans that stand for a record. Of a range in several parts, that is one.
     pub fn records(&self) -> u64 {
         let is_record = |span: &&Span| ["api", "kernel", "memcpy", "memset", "range"].iter().any(|kind| span.is(kind));
+        let is_timed_whole = |span: &&Span| span.is("graph") && span.attribute("gpu.graph.nodes").is_none();
+        let is_record = |span: &&Span| is_record(span) || is_timed_whole(span);
         self.all.iter().filter(is_record).filter(|span| span.number("gpu.range.part") <= 1.0).count() as u64
     }
 }
