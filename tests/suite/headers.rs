@@ -46,6 +46,15 @@ fn assumptions(release: &Path) -> Vec<(String, usize)> {
         assumed.push(("CUPTI_CB_DOMAIN_STATE".into(), abi::CB_DOMAIN_STATE as usize));
         assumed.push(("CUPTI_CBID_STATE_FATAL_ERROR".into(), abi::CBID_STATE_FATAL_ERROR as usize));
     }
+    // PC sampling's calls take a size, a reserved word, the context and then a word for each argument.
+    let calls = [("Enable", 0), ("Disable", 0), ("GetData", 1), ("GetNumStallReasons", 1), ("ConfigurationInfo", 2)];
+    for (call, words) in calls.into_iter().chain([("GetStallReasons", 3)]) {
+        assumed.push((format!("CUpti_PCSampling{call}ParamsSize"), 24 + 8 * words));
+        assumed.push((format!("offsetof(CUpti_PCSampling{call}Params, ctx)"), 16));
+    }
+    assumed.push(("CUpti_GetCubinCrcParamsSize".into(), 32));
+    assumed.push(("sizeof(CUpti_PCSamplingData)".into(), size_of::<abi::PcSamplingData>()));
+    assumed.push(("sizeof(CUpti_PCSamplingPCData) - 8 * (CUPTI_API_VERSION >= 22)".into(), size_of::<abi::PcRecord>()));
     // Batched copies came in 12.8, and changed in 13.0.
     let driver = read("generated_cuda_meta.h");
     let exists = |name: &str| !name.contains("Batch") || driver.contains(name);

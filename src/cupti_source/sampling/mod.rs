@@ -73,6 +73,8 @@ pub struct Sampling {
     stands_aside: AtomicU32,
     must_end: AtomicBool,
     is_stuck: AtomicBool,
+    /// Threads that wait for us from inside the driver, perhaps with its locks.
+    unloading: AtomicU32,
 }
 
 /// For all but kernels, which it leaves room for.
@@ -99,6 +101,7 @@ impl Sampling {
             stands_aside: 0.into(),
             must_end: false.into(),
             is_stuck: false.into(),
+            unloading: 0.into(),
         })
     }
 
@@ -136,6 +139,12 @@ impl Sampling {
         if !self.is_stuck.load(SeqCst) && !gate::hold_until(is_answered) && !self.is_stuck.swap(true, SeqCst) {
             log::warn("PC sampling did not answer in time, so the program runs on and some samples may have no kernel");
         }
+    }
+
+    fn wait_for_drain(&self) {
+        self.unloading.fetch_add(1, SeqCst);
+        self.ask_and_wait();
+        self.unloading.fetch_sub(1, SeqCst);
     }
 
     fn mail(&self) -> MutexGuard<'_, Mail> {
@@ -233,7 +242,7 @@ impl Sampling {
             self.post(Note::ModuleUnloaded(module.id));
             // Another module may get the same addresses.
             if self.is_enabled.load(SeqCst) && !driver::is_our_thread() {
-                self.ask_and_wait();
+                self.wait_for_drain();
             }
         } else if !module.cubin.is_null() && !driver::is_our_thread() {
             self.has_loaded.store(true, Relaxed);
@@ -247,7 +256,7 @@ impl Sampling {
 
     fn on_context_destroyed(&self, context: Context) {
         self.post(Note::ContextDestroyed(context as usize));
-        self.ask_and_wait();
+        self.wait_for_drain();
         self.seen.iter().for_each(|word| word.store(0, Relaxed));
     }
 }

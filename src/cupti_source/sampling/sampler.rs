@@ -306,31 +306,33 @@ impl Sampler {
     }
 
     fn disable(&mut self, even_for_a_new_kernel: bool) {
-        if idle::is_any_stream_capturing() {
+        let shared = self.shared;
+        let must_wait = || {
+            idle::is_any_stream_capturing()
+                || shared.unloading.load(SeqCst) > 0
+                || (!even_for_a_new_kernel && shared.has_new_kernel.load(SeqCst))
+        };
+        if must_wait() {
             return;
         }
         self.drain();
         let closed = gate::close(gate::DEADLINE);
         // Disabling waits for all running work, and a kernel may itself be waiting for the program.
-        let is_quiet = closed.is_quiet && (0..WAITS_FOR_THE_GPU).any(|_| idle::wait(self.hooks, false));
-        if !is_quiet && !idle::is_any_stream_capturing() {
+        let is_quiet = closed.is_quiet && (0..WAITS_FOR_THE_GPU).any(|_| must_wait() || idle::wait(self.hooks, false));
+        if must_wait() {
+            return;
+        }
+        if !is_quiet {
             self.turns.pay_for_launches(closed.held_since.elapsed());
             drop(closed);
             self.retry_at = Instant::now() + RETRY_AFTER;
             static TOLD: Once = Once::new();
             return TOLD.call_once(|| {
                 log::warn(
-                    "PC sampling stays on for now, and kernels may be counted but not timed: a CUDA call or a kernel did not end \
-                     in time for sampling to be switched off safely. We will try again",
+                    "PC sampling stays on for now, and kernels may be counted but not timed: a CUDA call or a kernel \
+                     did not end in time for sampling to be switched off safely. We will try again",
                 );
             });
-        }
-        let has_mail = self.shared.mail().notes.iter().any(|note| matches!(note, Note::ContextDestroyed(_)));
-        if has_mail
-            || idle::is_any_stream_capturing()
-            || (!even_for_a_new_kernel && self.shared.has_new_kernel.load(SeqCst))
-        {
-            return;
         }
         if self.contexts.has_overflowed {
             log::debug("the GPU's buffer of PC samples was full, so sampling starts again");

@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::io::{self, Write};
 
+use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use prost::Message;
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
@@ -15,6 +16,13 @@ pub fn transcode<Request: Message + Default + Serialize>(protobuf: &[u8]) -> io:
     let formatter = WithoutNulls { json: &json, member_start: 0 };
     Request::decode(protobuf)?.serialize(&mut Serializer::with_formatter(Appender(&json), formatter))?;
     Ok(json.into_inner())
+}
+
+/// `opentelemetry-proto` writes these empty fields of a profile as arrays, where the Collector wants strings.
+pub fn transcode_profiles(protobuf: &[u8]) -> io::Result<Vec<u8>> {
+    let json = String::from_utf8(transcode::<ExportProfilesServiceRequest>(protobuf)?).map_err(io::Error::other)?;
+    let mend = |json: String, key| json.replace(&format!("\"{key}\":[]"), &format!("\"{key}\":\"\""));
+    Ok(["originalPayload", "traceId", "spanId"].into_iter().fold(json, mend).into())
 }
 
 struct Appender<'a>(&'a RefCell<Vec<u8>>);

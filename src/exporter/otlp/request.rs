@@ -7,7 +7,6 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST, TE, USE
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 use http_body_util::Full;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 
 use super::{compression, host_and_port, json};
@@ -66,9 +65,7 @@ impl RequestFormat {
         let plain = match (self.protocol, self.signal) {
             (Protocol::HttpJson, Signal::Traces) => json::transcode::<ExportTraceServiceRequest>(&protobuf)?.into(),
             (Protocol::HttpJson, Signal::Metrics) => json::transcode::<ExportMetricsServiceRequest>(&protobuf)?.into(),
-            (Protocol::HttpJson, Signal::Profiles) => {
-                json::transcode::<ExportProfilesServiceRequest>(&protobuf)?.into()
-            }
+            (Protocol::HttpJson, Signal::Profiles) => json::transcode_profiles(&protobuf)?.into(),
             _ => protobuf,
         };
         let message = compression::compress(self.compression, plain)?;

@@ -1,5 +1,6 @@
 //! Answers requests for a profile, over gRPC, from a thread of its own.
 
+mod authority;
 pub mod grpc;
 mod response;
 pub mod socket;
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
+use self::authority::WithoutEscapedSlashes;
 use super::{Profile, pprof, text};
 use crate::cupti_source::sampling::orders::{self, Order};
 use crate::guest::{log, os};
@@ -97,6 +99,8 @@ where
 }
 
 async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    let (reader, writer) = tokio::io::split(stream);
+    let stream = tokio::io::join(WithoutEscapedSlashes(reader), writer);
     let service = service_fn(|request| async { Ok::<_, Infallible>(grpc::reply(answer(request).await)) });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     let connection =

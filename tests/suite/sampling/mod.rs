@@ -1,6 +1,7 @@
 //! PC sampling: cubins, the sampler against the stand-in, profiles on demand, and a recording from a GPU.
 
 mod cubins;
+mod export;
 mod on_demand;
 mod sampler;
 
