@@ -1,13 +1,8 @@
 //! A GPU's activity buffers with any bytes changed, through the decoder and the pipeline.
 
-use std::rc::Rc;
-
-use cupti_otel::internal::event::{Event, NameId, Process, Time};
-use cupti_otel::internal::settings::Mode;
-
+use super::cases::check_records;
 use super::{for_each_seed, mutate};
 use crate::support::buffers::Capture;
-use crate::support::collected::{Collecting, in_mode};
 
 #[test]
 fn any_record_is_decoded_with_possible_times_or_counted() {
@@ -21,16 +16,7 @@ fn any_record_is_decoded_with_possible_times_or_counted() {
             mutate(&mut record, rng);
             record
         };
-        let (records, mut events): (Vec<_>, _) =
-            (buffer.offsets[first..].iter().take(16).map(damage).collect(), vec![]);
-        Capture::decoder().decode(records.iter().map(Vec::as_slice), |address| NameId(address as u32), &mut events);
-
-        let process = Process { start: Time::now(), seed: 1, resource: Vec::new(), parent: None };
-        let counted = events.iter().filter(|event| !matches!(event, Event::Memory { .. })).count() as u64;
-        let sink = Rc::<Collecting>::default();
-        let mut pipeline = sink.pipeline(&process, &in_mode(Mode::Full));
-        events.into_iter().for_each(|event| pipeline.process(event));
-        // This also checks each span's times.
-        assert_eq!(sink.finish(pipeline).summary.records.seen, counted);
+        let records: Vec<_> = buffer.offsets[first..].iter().take(16).map(damage).collect();
+        check_records(records.iter().map(Vec::as_slice));
     });
 }

@@ -2,6 +2,7 @@
 
 mod arbitrary;
 mod buffers;
+mod cases;
 mod frames;
 mod limits;
 mod recordings;

@@ -5,33 +5,14 @@ use std::fs;
 use cupti_otel::internal::event::{Call, CallKind, Event, Op, Process, Watermark};
 use cupti_otel::internal::ledger::DropReason;
 use cupti_otel::internal::recording::Recorder;
-use cupti_otel::internal::settings::{Mode, Settings, Temporality};
-use cupti_otel::internal::summary::Summary;
-use cupti_otel::internal::summary::render::render;
-use fastrand::Rng;
+use cupti_otel::internal::settings::Settings;
 use serde::Deserialize;
 
 use super::arbitrary::Arbitrary;
+use super::cases::{check_recording, check_rendering, settings};
 use super::frames::{frame, of_events, pack, payloads, play};
 use super::{for_each_seed, mutate};
 use crate::real_data::TOUR;
-use crate::support::collected::in_mode;
-
-fn any_settings(rng: &mut Rng) -> Settings {
-    let mut settings = in_mode(if rng.bool() { Mode::Full } else { Mode::Auto });
-    if rng.bool() {
-        (settings.pipeline.max_spans_per_trace, settings.pipeline.max_kernel_series) = (16, 2);
-        settings.pipeline.temporality = Temporality::Delta;
-    }
-    settings
-}
-
-fn check_rendering(summaries: &[Summary]) {
-    let mut summaries = summaries.to_vec();
-    summaries.iter_mut().for_each(|summary| summary.export.endpoint = Some("http://collector".to_owned()));
-    let text = render(&summaries);
-    assert!(text.chars().all(|character| character == '\n' || !character.is_control()), "{text:?}");
-}
 
 /// Every kind of event, and most often those that make spans.
 fn any_event(source: &mut Arbitrary) -> Event {
@@ -47,7 +28,7 @@ fn any_event(source: &mut Arbitrary) -> Event {
 #[test]
 fn any_events_in_any_order_are_all_accounted_for() {
     for_each_seed(100, |rng| {
-        let (settings, file) = (any_settings(rng), tempfile::NamedTempFile::new().unwrap());
+        let (settings, file) = (settings(rng.u8(..)), tempfile::NamedTempFile::new().unwrap());
         let shift = rng.choice([0, 0, 0, 1 << 40, i64::MIN, i64::MAX]).unwrap();
         let mut source = Arbitrary { rarity: rng.choice([2, 8, 64, 1000]).unwrap(), now: 1 << 60, rng };
         let mut recorder = Recorder::append(file.path(), &Process::deserialize(&mut source).unwrap()).unwrap();
@@ -90,9 +71,6 @@ fn a_real_recording_with_any_bytes_changed_is_played_or_refused_in_one_line() {
             let framed = frame(1, index as u32, &at_layer(4..5, payload));
             file.extend(at_layer(5..6, framed));
         }
-        match play(file, &any_settings(rng), 0) {
-            Ok(summaries) => check_rendering(&summaries),
-            Err(error) => assert!(error.to_string().starts_with("fuzzed ") && !error.to_string().contains('\n')),
-        }
+        check_recording(file, &settings(rng.u8(..)));
     });
 }

@@ -28,8 +28,11 @@ pub struct Capture {
 
 impl Capture {
     pub fn open(name: &str) -> Self {
-        let (file, mut capture) = (unpack(name), Self::default());
-        let mut rest = file.as_slice();
+        Self::read(&unpack(name))
+    }
+
+    pub fn read(mut rest: &[u8]) -> Self {
+        let mut capture = Self::default();
         while let Some((head, after)) = rest.split_first_chunk::<24>() {
             let [tag, address, length] = [0, 8, 16].map(|at| u64::from_le_bytes(head[at..at + 8].try_into().unwrap()));
             let (bytes, after) = after.split_at(length as usize);
