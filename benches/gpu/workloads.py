@@ -30,7 +30,11 @@ def synchronize() -> None:
 
 
 def synced(step: Step) -> Step:
-    return lambda: (step(), synchronize())
+    def step_and_wait() -> None:
+        step()
+        synchronize()
+
+    return step_and_wait
 
 
 def storm() -> Step:

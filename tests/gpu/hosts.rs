@@ -15,6 +15,11 @@ use crate::support::telemetry::{Metrics, SpanExt, Spans};
 static HOSTS: LazyLock<String> =
     LazyLock::new(|| nvcc("hosts", &[&format!("{PROGRAMS}/hosts.cu"), "-lcupti", "-Xlinker=-z,lazy"]));
 
+/// These programs are short enough for `auto` to measure them whole, so the same must hold under both.
+fn mode() -> String {
+    env::var("CUPTI_OTEL_TEST_MODE").unwrap_or("full".into())
+}
+
 struct Run {
     output: Output,
     spans: Spans,
@@ -26,7 +31,7 @@ impl Run {
     fn of(before: &[&str], variables: &[(&str, &str)], program: &[&str]) -> Self {
         let (receiver, cupti_otel) = (Receiver::start(), built("cupti-otel"));
         let mut command = command(&[before, &[&cupti_otel, "run", "--summary", "--"], program].concat());
-        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url()).env("CUPTI_OTEL_MODE", "full");
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url()).env("CUPTI_OTEL_MODE", mode());
         let output = command.env("CUPTI_OTEL_LOG_LEVEL", "debug").envs(variables.iter().copied()).output().unwrap();
         let run =
             Self { output, spans: Spans::new(receiver.spans()), metrics: Metrics::new(&receiver.metric_requests()) };
@@ -203,24 +208,33 @@ fn discard(stream: TcpStream) -> io::Result<()> {
 }
 
 #[test]
-fn thirty_million_graph_kernels_are_all_counted_in_level_memory() {
+fn thirty_million_graph_kernels_are_all_counted_in_level_memory_under_full() {
+    let metrics = replay_thirty_million_kernels("full");
+    assert_eq!(metrics.total("gpu.kernel.duration"), 30e6);
+    assert_eq!(metrics.total("cupti_otel.records"), 30_300_000.0 + metrics.total("gpu.api.calls"));
+}
+
+#[test]
+fn thirty_million_graph_kernels_are_all_counted_in_level_memory_under_auto() {
+    let metrics = replay_thirty_million_kernels("auto");
+    let bases = metrics.by("cupti_otel.launches", "cupti_otel.basis");
+    println!("{bases:?}");
+    assert_eq!((bases["measured"], bases["measured"] + bases["counted"]), (metrics.total("gpu.kernel.duration"), 30e6));
+}
+
+fn replay_thirty_million_kernels(mode: &str) -> Metrics {
     let _alone = GPU.write();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let traces = format!("http://{}/v1/traces", listener.local_addr().unwrap());
     thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(thread::spawn(|| discard(stream)))));
-    for mode in ["full", "auto"] {
-        let run = Run::of(
-            &[],
-            &[("CUPTI_OTEL_MODE", mode), ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &traces)],
-            &[&HOSTS, "graphs"],
-        );
-        let totals =
-            ["gpu.kernel.launches", "gpu.kernel.duration", "cupti_otel.anomalies"].map(|name| run.metrics.total(name));
-        assert_eq!((run.output.status.code(), totals), (Some(0), [30e6, 30e6, 0.0]));
-        assert_eq!(run.metrics.total("cupti_otel.records"), 30_300_000.0 + run.metrics.total("gpu.api.calls"));
-        let tenths: Vec<Vec<u64>> =
-            run.stdout().lines().map(|line| line.split(' ').map(|mib| mib.parse().unwrap()).collect()).collect();
-        let peak = |tenths: &[Vec<u64>], column: usize| tenths.iter().map(|tenth| tenth[column]).max().unwrap();
-        assert!(peak(&tenths[5..], 0) <= peak(&tenths[..5], 0) + 16 && peak(&tenths[5..], 1) <= peak(&tenths[..5], 1));
-    }
+    let variables = [("CUPTI_OTEL_MODE", mode), ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", &traces)];
+    let run = Run::of(&[], &variables, &[&HOSTS, "graphs"]);
+    let totals = ["gpu.kernel.launches", "gpu.memcpy.io", "cupti_otel.anomalies"].map(|name| run.metrics.total(name));
+    assert_eq!((run.output.status.code(), totals), (Some(0), [30e6, 300_000.0 * 64.0, 0.0]));
+    assert_eq!(run.metrics.by("cupti_otel.records", "cupti_otel.outcome").get("dropped"), None);
+    let tenths: Vec<Vec<u64>> =
+        run.stdout().lines().map(|line| line.split(' ').map(|mib| mib.parse().unwrap()).collect()).collect();
+    let peak = |tenths: &[Vec<u64>], column: usize| tenths.iter().map(|tenth| tenth[column]).max().unwrap();
+    assert!(peak(&tenths[5..], 0) <= peak(&tenths[..5], 0) + 16 && peak(&tenths[5..], 1) <= peak(&tenths[..5], 1));
+    run.metrics
 }
