@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| cupti_otel_fuzz::cases::events(input));
+use cupti_otel_fuzz::{cases, seeds};
+
+libfuzzer_sys::fuzz_target!(init: seeds::events(), |input: &[u8]| cases::events(input));

@@ -4,6 +4,7 @@
 pub mod cases;
 #[path = "../../tests/suite/fuzz/frames.rs"]
 pub mod frames;
+pub mod seeds;
 
 #[path = "../../tests/suite/support"]
 pub mod support {

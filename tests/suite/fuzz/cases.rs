@@ -1,4 +1,4 @@
-//! What must hold for any bytes. The targets in `fuzz/` call these, and so does the test of what they found.
+//! What must hold for any bytes. The seeded tests and the targets in `fuzz/` both call these.
 
 use std::rc::Rc;
 

@@ -33,3 +33,11 @@ fn mutate(bytes: &mut Vec<u8>, rng: &mut Rng) {
         }
     }
 }
+
+#[test]
+fn the_guided_fuzzers_targets_take_any_bytes() {
+    for_each_seed(20, |rng| {
+        let input: Vec<u8> = (0..rng.usize(..2000)).map(|_| rng.u8(..) >> rng.u8(..8)).collect();
+        [cases::file, cases::events, cases::records].into_iter().for_each(|target| target(&input));
+    });
+}
