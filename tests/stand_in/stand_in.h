@@ -8,6 +8,7 @@
  *   STAND_IN_TRACED_LOAD=crash|hang     what loading a module does while a tool is subscribed
  *   STAND_IN_SAMPLING_ERROR=35          enabling PC sampling fails with that code
  *   STAND_IN_CUBIN=path                 every module is that cubin
+ *   STAND_IN_CUBIN_BYTES=1000000        padded with zeros to this size
  *   STAND_IN_OTHER_TOOL=name            that tool has subscribed first */
 #pragma once
 

@@ -78,3 +78,12 @@ SCENARIO(many_ranges_before_cuda) {
   nvtx.pop();
   OK(cudaDeviceSynchronize());
 }
+
+SCENARIO(hostile_names) {
+  const char *name = getenv("HOSTILE_NAME");
+  nvtx = load_nvtx();
+  nvtx.push_a(name);
+  launch(name, 3);
+  nvtx.pop();
+  OK(cudaDeviceSynchronize());
+}

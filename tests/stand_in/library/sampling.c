@@ -91,6 +91,8 @@ void take_samples(Kernel *kernel, const Context *context) {
 }
 
 static uint64_t checksum(const char *bytes, size_t count) {
+  /* The rest is padding. */
+  if (count > 1 << 16) count = 1 << 16;
   uint64_t sum = 1;
   while (count--) sum = sum * 31 + *bytes++;
   return sum;
@@ -192,14 +194,18 @@ int cuptiGetCubinCrc(uint64_t *words) {
 }
 
 /* Every module is the cubin that STAND_IN_CUBIN names, or else zeros. */
-static char image[1 << 16];
+static char image[1 << 16], *padded;
 static size_t image_bytes = MODULE_BYTES;
 
 __attribute__((constructor)) static void read_cubin(void) {
   FILE *file = getenv("STAND_IN_CUBIN") ? fopen(getenv("STAND_IN_CUBIN"), "r") : NULL;
   if (file) image_bytes = fread(image, 1, sizeof image, file), fclose(file);
+  if (getenv("STAND_IN_CUBIN_BYTES")) {
+    image_bytes = atol(getenv("STAND_IN_CUBIN_BYTES"));
+    padded = memcpy(calloc(1, image_bytes), image, sizeof image);
+  }
 }
 
-const char *module_image(void) { return image; }
+const char *module_image(void) { return padded ? padded : image; }
 
 size_t module_bytes(void) { return image_bytes; }

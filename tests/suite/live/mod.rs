@@ -9,6 +9,7 @@ mod doctor;
 mod endurance;
 mod faults;
 mod governor;
+mod hostile_names;
 mod install;
 mod lifetime;
 mod manners;

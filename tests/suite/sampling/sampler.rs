@@ -48,6 +48,16 @@ fn samples_count_once_by_kernel_reason_and_line_beside_tracing_and_replay_the_sa
 }
 
 #[test]
+fn a_cubin_past_the_limit_loses_only_its_lines() {
+    for (bytes, has_lines) in [(1 << 20, true), ((256 << 20) + 1, false)] {
+        let outcome = sampled("stalls").env("STAND_IN_CUBIN_BYTES", bytes.to_string()).trace();
+        assert_eq!(outcome.metrics.total("gpu.pc.samples"), 1170.0);
+        let lines = outcome.metrics.by("gpu.pc.line.samples", "code.line.number");
+        assert_eq!(lines.contains_key(&line("LOAD").to_string()), has_lines, "{bytes} bytes");
+    }
+}
+
+#[test]
 fn the_summary_names_the_line_and_explains_the_stall() {
     let run = |build| {
         let program = Program::scenario("stalls").under_run(&["--pc-sampling", "--summary"]);
