@@ -63,19 +63,19 @@ pub struct Configuration {
 
 /// Every method that takes a context needs it to be alive.
 impl Api {
-    pub unsafe fn enable(&self, context: Context) -> Result<(), SourceError> {
+    pub(super) unsafe fn enable(&self, context: Context) -> Result<(), SourceError> {
         // SAFETY: takes only the context.
         unsafe { call!(self.cuptiPCSamplingEnable(context)) }
     }
 
     /// Leaves the last samples in the buffer that `configure` was given.
-    pub unsafe fn disable(&self, context: Context) -> Result<(), SourceError> {
+    pub(super) unsafe fn disable(&self, context: Context) -> Result<(), SourceError> {
         // SAFETY: takes only the context.
         unsafe { call!(self.cuptiPCSamplingDisable(context)) }
     }
 
     /// Each with its index.
-    pub unsafe fn stall_reasons(&self, context: Context) -> Result<Vec<(u32, String)>, SourceError> {
+    pub(super) unsafe fn stall_reasons(&self, context: Context) -> Result<Vec<(u32, String)>, SourceError> {
         let (mut count, mut indices) = (0_usize, [0_u32; MOST_REASONS]);
         let mut names = vec![[0_u8; abi::STALL_REASON_STRING_SIZE as usize]; MOST_REASONS];
         let mut places: Vec<*mut u8> = names.iter_mut().map(|name| name.as_mut_ptr()).collect();
@@ -95,7 +95,7 @@ impl Api {
     }
 
     /// CUPTI keeps `buffer` until sampling is disabled or the context is gone.
-    pub unsafe fn configure(
+    pub(super) unsafe fn configure(
         &self,
         context: Context,
         how: &Configuration,
@@ -124,7 +124,7 @@ impl Api {
     }
 
     /// Fills `buffer` with samples that CUPTI has decoded. It never waits for the GPU.
-    pub unsafe fn fetch(&self, context: Context, buffer: &mut Buffer) -> Result<(), SourceError> {
+    pub(super) unsafe fn fetch(&self, context: Context, buffer: &mut Buffer) -> Result<(), SourceError> {
         // SAFETY: the buffer has the room that it says.
         unsafe { call!(self.cuptiPCSamplingGetData(context, buffer.emptied())) }
     }

@@ -71,7 +71,8 @@ pub fn open() -> Option<(u64, Duration)> {
 /// Does nothing if that order was withdrawn.
 pub fn deliver(number: u64, result: Result<Profile, Refusal>) {
     let mut desk = desk();
-    if desk.orders == number {
-        _ = desk.open.take().map(|(_, sender)| sender.send(result));
+    let is_current = desk.orders == number;
+    if let Some((_, sender)) = desk.open.take_if(|_| is_current) {
+        _ = sender.send(result);
     }
 }
