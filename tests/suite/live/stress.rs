@@ -12,6 +12,8 @@ fn survives(seed: u64) -> bool {
     let run = || {
         let program = Program::scenario("stress").env("STRESS_SEED", seed.to_string());
         let program = program.on(Cuda::RELEASES[seed as usize % 3]).set("mode", ["full", "auto"][seed as usize % 2]);
+        // These runs are too short for `auto` to switch the records by itself.
+        let program = if seed % 4 == 3 { program.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1") } else { program };
         let status = program.trace().status;
         assert!(matches!(status.code(), Some(0 | 5 | 41)), "{status}");
     };
