@@ -52,6 +52,13 @@ groups:
           summary: "{{ or $labels.service_name $labels.job }} is not traced: {{ $labels.cupti_otel_state }}"
           description: The program runs on. `cupti-otel doctor` in its container gives the cause and the fix.
 
+      - alert: GpuSamplingRefused
+        expr: last_over_time(cupti_otel_pc_status{cupti_otel_pc_state=~"no_permission|counters_held|unsupported|failed"}[2m]) > 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ or $labels.service_name $labels.job }} gets no PC samples: {{ $labels.cupti_otel_pc_state }}"
+
       - alert: GpuRecordsDropped
         expr: |
           rate(cupti_otel_records_total{cupti_otel_outcome="dropped"}[5m])

@@ -70,7 +70,14 @@ tests:
       - {series: 'cupti_otel_status{job="a", cupti_otel_state="failed"}', values: 0x20}
       - {series: 'cupti_otel_status{job="b", cupti_otel_state="paused"}', values: 1x20}
       - {series: 'cupti_otel_status{job="c", cupti_otel_state="other_tool"}', values: 0x11 1x8}
+      - {series: 'cupti_otel_pc_status{job="d", cupti_otel_pc_state="counters_held"}', values: 1x20}
+      - {series: 'cupti_otel_pc_status{job="e", cupti_otel_pc_state="waiting"}', values: 1x20}
     alert_rule_test:
+      - eval_time: 15m
+        alertname: GpuSamplingRefused
+        exp_alerts:
+          - exp_labels: {job: d, cupti_otel_pc_state: counters_held, severity: info}
+            exp_annotations: {summary: "d gets no PC samples: counters_held"}
       - eval_time: 15m
         alertname: GpuTracingOff
         exp_alerts:

@@ -12,4 +12,4 @@ patches:
       metadata:
         name: cupti-otel
       data:
-        CUPTI_OTEL_PC_SAMPLING: "true"
+        CUPTI_OTEL_PC_SAMPLING: "on"

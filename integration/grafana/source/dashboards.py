@@ -177,6 +177,9 @@ def stalls() -> list[Panel]:
     name, reason = "gpu_kernel_name", "gpu_stall_reason"
     samples, lines = (series(metric, GPU, KERNEL) for metric in ("gpu_pc_samples_total", "gpu_pc_line_samples_total"))
     total = f"scalar({by('', growth(samples))})"
+    line = {"code_file_path": "File", "code_line_number": "Line"}
+    offset = {"code_function_name": "Function", "gpu_pc_offset": "Offset"}
+    states, outcomes = f"{latest(series('cupti_otel_pc_status'))} > 0", series("cupti_otel_pc_samples_total", GPU)
 
     def hottest(labels: dict[str, str], selector: str) -> tuple[dict[str, str], list[Column]]:
         top = f"topk(100, {by(', '.join(labels), growth(selector))})"
@@ -207,9 +210,23 @@ def stalls() -> list[Panel]:
         ),
         listing(
             "Hot lines",
-            *hottest({name: "Kernel", "code_file_path": "File", "code_line_number": "Line", reason: "Reason"}, lines),
-            "Kernels need to be built with -lineinfo to have lines",
+            *hottest({name: "Kernel", **line, **offset, reason: "Reason"}, lines),
+            "A kernel that was built without -lineinfo has a function and an offset instead of a line",
             links=KERNEL_LINKS,
+        ),
+        listing(
+            "Processes, by their last state of sampling",
+            {"service": "Service", "cupti_otel_pc_state": "State"},
+            [Column("Processes", "short", by("service, cupti_otel_pc_state", with_service(states)))],
+            "docs/pc-sampling.md has the remedy for each refusal",
+            width=12,
+        ),
+        listing(
+            "Samples, by outcome",
+            {"cupti_otel_pc_outcome": "Outcome"},
+            [Column("Samples", "short", by("cupti_otel_pc_outcome", growth(outcomes)))],
+            "Only attributed samples are in the panels above",
+            width=12,
         ),
     ]
 
