@@ -61,7 +61,7 @@ def parse_options() -> argparse.Namespace:
     )
     add("--workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS), help="for turns and memory")
     add("--seconds", type=workload_seconds, default="14", help="of turns for each workload, as in 10,eager=30")
-    add("--turn-seconds", type=float, default=0.06, help="of an untraced turn")
+    add("--turn-seconds", type=float, default=0.015, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
