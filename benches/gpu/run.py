@@ -108,7 +108,9 @@ class Run:
         # CUDA starts, and loads the null client, only when a worker is told to prepare.
         if any(build.wait() for build in builds):
             self.note("nvcc failed")
-        in_parallel(self.prepare, self.timed + self.compared)
+        in_parallel(self.prepare, self.timed + self.compared[1:])
+        # Alone, since `auto` would take the times of kernels that were preempted by other processes for its estimates.
+        in_parallel(self.prepare, self.compared[:1])
         self.save("start")
 
     def prepare(self, worker: Worker) -> None:
