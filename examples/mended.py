@@ -60,8 +60,8 @@ def score(hidden: torch.Tensor) -> torch.Tensor:
 @nvtx.range("augment")
 def augment(hidden: torch.Tensor) -> None:
     """PyTorch's allocator reuses the workspace."""
-    for index in range(8):
-        workspace = hidden.new_empty(8, *hidden.shape)
+    for index in range(16):
+        workspace = hidden.new_empty(32, *hidden.shape)
         hidden.add_(workspace[index].normal_(), alpha=0.01)
         del workspace
 

@@ -62,8 +62,8 @@ def score(hidden: torch.Tensor) -> float:
 @nvtx.range("augment")
 def augment(hidden: torch.Tensor) -> None:
     """allocation_churn: each workspace is handed back to the driver."""
-    for index in range(8):
-        workspace = hidden.new_empty(8, *hidden.shape)
+    for index in range(16):
+        workspace = hidden.new_empty(32, *hidden.shape)
         hidden.add_(workspace[index].normal_(), alpha=0.01)
         del workspace
         torch.cuda.empty_cache()

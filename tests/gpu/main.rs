@@ -4,6 +4,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stdout, clippy::unwrap_used)]
 
 mod contexts;
+mod findings;
 mod harness;
 mod hosts;
 mod sampling;

@@ -7,6 +7,8 @@ pub mod collector;
 #[cfg(feature = "cli")]
 pub mod conformance;
 pub mod export;
+#[allow(dead_code)]
+pub mod planted;
 pub mod port;
 pub mod pprof;
 pub mod receiver;
