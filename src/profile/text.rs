@@ -43,7 +43,8 @@ pub fn lines(digest: &Digest) -> Vec<String> {
         return lines;
     }
     lines.push(format!("  {:>7}  kernel or line, and what it waited for ({} PC samples)", "samples", count(all)));
-    let shown = &digest.kernels[..digest.kernels.len().min(KERNELS)];
+    let telling = digest.kernels.iter().take(KERNELS).filter(|kernel| kernel.samples >= digest.attributed / 200);
+    let shown = &digest.kernels[..telling.count().max(1).min(digest.kernels.len())];
     for kernel in shown {
         let reasons = shares(&kernel.stalls, kernel.samples, REASONS);
         lines.push(format!("  {:>7}  {}: {reasons}", percent(kernel.samples, all), cut(&kernel.name, NAME_BYTES)));

@@ -156,7 +156,9 @@ fn ten_profiles_of_four_threads_show_python_above_kernels_and_tracing_goes_on() 
     sleep(Duration::from_secs(2));
     let before = seconds_a_request(2);
     for _ in 0..10 {
-        let asked = [&built("cupti-otel"), "profile", "--pid", &pid, "--duration", "500ms", "--output", &output];
+        // So that sampling is switched off and on again for each.
+        sleep(Duration::from_millis(300));
+        let asked = [&built("cupti-otel"), "profile", "--pid", &pid, "--duration", "300ms", "--output", &output];
         let printed = succeed(&mut command(&asked)).stdout;
         let stacks = folded(&fs::read(&output).unwrap());
         let joined = stacks.iter().filter(|(stack, _)| stack.contains("answer_request:") && stack.contains("at::"));

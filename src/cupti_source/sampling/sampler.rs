@@ -226,7 +226,8 @@ impl Sampler {
         };
         let launches = self.shared.stacks.pace(rate, std::mem::replace(&mut self.paced, Instant::now()).elapsed());
         let replays = self.shared.replays.swap(0, Relaxed);
-        if self.contexts.is_any_enabled() {
+        // A client's profile is outside the budget.
+        if self.contexts.is_any_enabled() && self.order.is_none() {
             self.turns.pay_for_launches(LAUNCH_COST.mul_f64(launches as f64) + REPLAY_COST.mul_f64(replays as f64));
         }
         let earned = self.turns.earn(self.started.elapsed());

@@ -6,14 +6,14 @@
 use std::time::Duration;
 
 /// The part of the overhead budget that is sampling's.
-const SHARE: f64 = 0.4;
+const SHARE: f64 = 0.25;
 /// After a new kernel, since they come in bursts. It doubles each time that one cuts a rest short.
 const SHORTEST_LINGER: Duration = Duration::from_secs(2);
 const LONGEST_LINGER: Duration = Duration::from_secs(16);
 const SHORTEST_TURN: Duration = Duration::from_secs(2);
 const LONGEST_TURN: Duration = Duration::from_secs(8);
 const SHORTEST_REST: Duration = Duration::from_secs(8);
-/// What new kernels and clients have cost is not held against sampling for longer.
+/// What new kernels have cost is not held against sampling for longer.
 const LONGEST_REST: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Default)]
@@ -135,7 +135,7 @@ mod tests {
         let busy = |_| Situation { wants_samples: true, hinders_tracing: true, ..Situation::default() };
         for cost_while_on in [0.0, 0.005, 0.15] {
             let (on, cost, switches) = hour(Some(0.02), cost_while_on, busy);
-            assert!((0.02..0.5).contains(&on) && cost < 0.02 * SHARE * 1.05 && switches > 50, "{on} {cost} {switches}");
+            assert!((0.01..0.5).contains(&on) && cost < 0.02 * SHARE * 1.05 && switches > 50, "{on} {cost} {switches}");
         }
     }
 

@@ -3,6 +3,7 @@
 mod cubins;
 mod export;
 mod on_demand;
+mod recorded;
 mod sampler;
 
 use std::path::PathBuf;

@@ -14,6 +14,7 @@ use cupti_otel::internal::replay::Playback;
 use cupti_otel::internal::settings::{Mode, Settings};
 use cupti_otel::internal::summary::Summary;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
@@ -32,6 +33,7 @@ pub struct Collecting {
     ledger: Arc<Ledger>,
     pub traces: RefCell<Vec<ExportTraceServiceRequest>>,
     pub metrics: RefCell<Vec<ExportMetricsServiceRequest>>,
+    pub profiles: RefCell<Vec<ExportProfilesServiceRequest>>,
     pub is_nearly_full: Cell<bool>,
 }
 
@@ -47,6 +49,10 @@ impl Sink for Collecting {
     fn send_metrics(&self, request: Vec<u8>) {
         assert!(request.len() <= REQUEST_BYTES);
         self.metrics.borrow_mut().push(Message::decode(request.as_slice()).unwrap());
+    }
+
+    fn send_profiles(&self, request: Vec<u8>) {
+        self.profiles.borrow_mut().push(Message::decode(request.as_slice()).unwrap());
     }
 
     fn free_span_bytes(&self) -> usize {
