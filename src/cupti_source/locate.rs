@@ -12,6 +12,7 @@ use super::error::SourceError;
 use super::library::{self, Cupti};
 use crate::c_api::INJECTION_VARIABLE;
 use crate::guest::{Environment, log};
+use crate::settings::{PcSampling, SourceSettings};
 
 /// Beside our library, with a folder for each major version of CUDA: copies for an image that has none of its own.
 pub const SPARE_FOLDER: &str = "cupti";
@@ -28,7 +29,8 @@ pub enum Reason {
     Spare,
 }
 
-pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment) -> Result<Cupti, SourceError> {
+pub fn load(settings: &SourceSettings, driver_major: u32, environment: &Environment) -> Result<Cupti, SourceError> {
+    let chosen = settings.cupti_path.as_deref();
     let unusable = |path: &Path, cause| SourceError::UnusableCupti { path: path.display().to_string(), cause };
     let candidates = match chosen {
         Some(path) => candidates_at(path, driver_major),
@@ -39,6 +41,9 @@ pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment)
         match library::open(path).map(|library| Cupti::new(&library)) {
             Ok(Ok(cupti)) => {
                 log::debug(format_args!("using {} (CUPTI version {})", path.display(), cupti.version));
+                if settings.pc_sampling != PcSampling::Off {
+                    load_counter_library(path);
+                }
                 return Ok(cupti);
             }
             Ok(Err(cause)) => _ = first_failure.get_or_insert(unusable(path, cause)),
@@ -47,6 +52,16 @@ pub fn load(chosen: Option<&Path>, driver_major: u32, environment: &Environment)
         }
     }
     Err(first_failure.unwrap_or(SourceError::NoCupti))
+}
+
+/// libcupti asks the loader for it by its bare name, and so misses the copy beside itself in a wheel (12.8 and 13.0).
+/// A library that is loaded already answers to that name.
+fn load_counter_library(libcupti: &Path) {
+    let path = libcupti.with_file_name("libnvperf_host.so");
+    match library::open(&path) {
+        Ok(_) => log::debug(format_args!("using {}", path.display())),
+        Err(cause) => log::debug(format_args!("libcupti must find libnvperf_host.so by itself: {cause}")),
+    }
 }
 
 /// What the `cupti_path` setting, a file or a folder, stands for.

@@ -93,7 +93,7 @@ impl Attachment {
             return Err(SourceError::OtherTool(tool.to_owned()));
         }
         let driver = Driver::load()?;
-        let cupti = locate::load(settings.cupti_path.as_deref(), driver.cuda_major, environment)?;
+        let cupti = locate::load(settings, driver.cuda_major, environment)?;
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
         let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;

@@ -69,6 +69,19 @@ fn a_spare_libcupti_is_carried_along_for_an_image_that_has_none() {
 }
 
 #[test]
+fn pc_sampling_alone_loads_the_counter_library_from_beside_libcupti() {
+    let folder = tempfile::tempdir().unwrap();
+    symlink(Cuda::V13_0.folder().join("libcuda.so.1"), folder.path().join("libcupti.so.13")).unwrap();
+    let counters = folder.path().join("libnvperf_host.so");
+    fs::copy(built("thread_context.so"), &counters).unwrap();
+    for (setting, is_loaded) in [("armed", true), ("off", false)] {
+        let program = Program::scenario("three_kernels").set("cupti_path", folder.path()).set("pc_sampling", setting);
+        let said = program.set("log_level", "debug").start().finish().stderr;
+        assert_eq!(said.contains(&format!("using {}", counters.display())), is_loaded, "{said}");
+    }
+}
+
+#[test]
 fn a_folder_that_will_not_do_is_named_and_left_alone() {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir(root.path().join("python")).unwrap();
