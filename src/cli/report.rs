@@ -56,7 +56,7 @@ pub struct ReportArgs {
     /// The greatest share of the time that the GPUs may be idle, such as 20%
     #[arg(long, value_name = "PERCENT", value_parser = share, help_heading = GUARDS)]
     max_idle: Option<f64>,
-    /// How much slower than in the baseline a kernel with 1% of the time or more may be
+    /// How much slower than in the baseline all kernels, or one with 1% of their time, may be
     #[arg(long, value_name = "PERCENT", value_parser = share, requires = "baseline", help_heading = GUARDS)]
     max_slowdown: Option<f64>,
     /// Kinds of finding that there must be none of, joined by commas

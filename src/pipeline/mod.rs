@@ -194,7 +194,10 @@ impl Pipeline {
             Event::StepStart(start) => self.scopes.start_step(*start, ids, &mut self.items),
             Event::StepEnd { time, step } => self.scopes.end_step(step, time, &mut self.items),
             Event::RequestEnd { request } => self.items.push(Item::RequestEnd(request)),
-            Event::Sampling(event) => self.profiles.process(*event, self.now, &mut self.outputs),
+            Event::Sampling(event) => {
+                findings.note_sampling(&event, self.now);
+                self.profiles.process(*event, self.now, &mut self.outputs);
+            }
             Event::Graph(graph) => self.outputs.estimator.graphs.define(graph),
             Event::GraphDestroyed { number } => self.items.push(Item::GraphEnd(number)),
             Event::Overwritten { correlation } => self.correlator.mark_overwritten(correlation),

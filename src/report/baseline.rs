@@ -78,6 +78,17 @@ impl Change {
 }
 
 impl Comparison {
+    /// Of all kernels together, which shows a kernel being replaced by a slower one. The kernels that both runs have
+    /// say how much more or less work this run did.
+    pub fn slowdown(&self) -> Option<f64> {
+        let common = self.kernels.iter().filter_map(|it| it.slowdown().and(it.before.as_ref().zip(it.after.as_ref())));
+        let (then, now) = common.fold((0.0, 0.0), |(then, now), (before, after)| {
+            (then + before.nanos as f64, now + mean_nanos(before) * after.launches as f64)
+        });
+        let [before, after] = self.kernel_nanos.map(|nanos| nanos as f64);
+        (then > 0.0).then(|| after / (before * now / then) - 1.0)
+    }
+
     pub fn new(baseline: &Report, report: &Report) -> Self {
         let both = [baseline.kernels(), report.kernels()];
         let kernel_nanos = both.each_ref().map(|kernels| total(kernels.iter().map(|kernel| kernel.nanos)));

@@ -67,13 +67,14 @@ fn share(share: f64) -> String {
 fn slowdown(limit: f64, comparison: &Comparison) -> (bool, String) {
     let least = comparison.kernel_nanos[1] as f64 * LEAST_SHARE;
     let matters = |change: &&Change| change.after.as_ref().is_some_and(|after| after.nanos as f64 >= least);
-    let compared = comparison.kernels.iter().filter(matters).filter_map(|it| Some((it.slowdown()?, &it.name)));
+    let compared = comparison.kernels.iter().filter(matters).filter_map(|it| Some((it.slowdown()?, it.name.as_str())));
+    let compared = compared.chain(comparison.slowdown().map(|slowdown| (slowdown, "the sum of all kernels")));
     match compared.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        Some((most, _)) if most <= 0.0 => (true, "no kernel is slower".to_owned()),
+        Some((most, _)) if most <= 0.0 => (true, "nothing with 1% of the time or more is slower".to_owned()),
         Some((most, name)) => {
             (most <= limit, format!("{name} is {} slower, and the limit is {}", share(most), share(limit)))
         }
-        None => (false, "the recordings have no kernel that matters in common".to_owned()),
+        None => (false, "the recordings have no timed kernel in common".to_owned()),
     }
 }
 

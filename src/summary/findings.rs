@@ -117,9 +117,11 @@ impl Finding {
             Kind::LaunchBound => format!("{number} launches came more slowly than the GPU ran them"),
             Kind::SyncInLoop => format!("{subject} emptied the GPU's queue {times}"),
             Kind::ReadbackInLoop => {
-                format!("The host waited {times} for a small copy from the GPU, such as {}", bytes(size))
+                format!("The host waited {times} for a small copy from the GPU (one was {})", bytes(size))
             }
-            Kind::PageableCopy => format!("Pageable memory was copied {subject} {times}, such as {}", bytes(size)),
+            Kind::PageableCopy => {
+                format!("Pageable memory was copied {subject} {times} (one copy was {})", bytes(size))
+            }
             Kind::AllocationChurn => format!("Memory was freed with {subject} and allocated again {times}"),
             Kind::LateLoad => format!("Code was compiled or loaded {times} after the warm-up, for {worst}"),
             Kind::SmallGrid => {

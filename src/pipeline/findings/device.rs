@@ -191,8 +191,12 @@ impl DeviceWatch {
             _ => shared.host.blame(self.frontier, start, Place::of_launch(launch)),
         };
         if subject != Subject::None || place.scope.range.is_some() || !self.request.is_over(&launch.scope) {
+            // Where nothing is known of the gap itself, the launch that ended it is a lead.
+            let next = launch.call.as_ref().filter(|_| subject == Subject::None && place.scope.range.is_none());
             let occurrence = Occurrence::new(Kind::IdleGap, subject, self.id, (self.frontier, start));
-            shared.tallies.add(occurrence.costing(unexplained).near(self.latest_kernel), &place);
+            shared
+                .tallies
+                .add(occurrence.costing(unexplained).near(next.map_or(NameId::UNKNOWN, |call| call.kernel)), &place);
         }
     }
 

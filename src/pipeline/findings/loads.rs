@@ -14,12 +14,21 @@ const WARM_LAUNCHES: u32 = 100;
 /// A launch takes microseconds, and one that loads a module takes milliseconds.
 const LAZY_LOAD: Duration = Duration::from_millis(2);
 
+#[derive(PartialEq)]
+enum Sampler {
+    Off,
+    Started(Time),
+    Loaded,
+}
+
 pub struct Loads {
     warm_up: Duration,
     is_warm: bool,
     /// Launches since the last load, and when the first was made.
     launches: u32,
     since: Time,
+    /// CUPTI loads code of its own in the first launch after PC sampling first starts.
+    sampler: Sampler,
     /// A bit for each kernel.
     launched: Vec<u64>,
 }
@@ -38,7 +47,14 @@ impl Loads {
             is_warm: warm_up.is_zero(),
             launches: 0,
             since: Time(0),
+            sampler: Sampler::Off,
             launched: vec![0; NameId::LIMIT as usize / 64],
+        }
+    }
+
+    pub fn note_sampling(&mut self, now: Time) {
+        if self.sampler == Sampler::Off {
+            self.sampler = Sampler::Started(now);
         }
     }
 
@@ -48,7 +64,7 @@ impl Loads {
 
     #[inline]
     pub fn observe(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
-        if call.module_bytes > 0 || call.kind == CallKind::LoadModule || self.is_slow_first_launch(call) {
+        if call.module_bytes > 0 || call.kind == CallKind::LoadModule || self.is_slow_first_launch(call, device) {
             self.load(call, scope, device, shared);
         } else if !self.is_warm && matches!(call.kind, CallKind::Kernel | CallKind::Graph) {
             if self.launches == 0 {
@@ -61,16 +77,22 @@ impl Loads {
 
     /// CUPTI tells of only the first few modules, since it keeps a copy of each. Later ones show by their delay.
     #[inline]
-    fn is_slow_first_launch(&mut self, call: &Call) -> bool {
+    fn is_slow_first_launch(&mut self, call: &Call, device: &DeviceWatch) -> bool {
         let Some(word) = self.launched.get_mut(call.kernel.0 as usize / 64) else { return false };
         let bit = 1 << (call.kernel.0 % 64);
         let is_first = call.kind == CallKind::Kernel && std::mem::replace(word, *word | bit) & bit == 0;
-        is_first && call.start + LAZY_LOAD <= call.end
+        // A launch also blocks when the queue is full, but the GPU is then busy.
+        is_first && call.start + LAZY_LOAD <= call.end && device.idle_during(call) != Some(0)
     }
 
     #[cold]
     fn load(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
-        if !self.is_warm {
+        let is_samplers =
+            matches!(self.sampler, Sampler::Started(time) if time <= call.end && call.kind.launches_work());
+        if is_samplers {
+            self.sampler = Sampler::Loaded;
+        }
+        if !self.is_warm || is_samplers {
             self.launches = 0;
             return device.explain(Time(0), Time::MAX);
         }

@@ -23,7 +23,7 @@ use self::tallies::Tallies;
 use super::directory::Directory;
 use super::item::{Launch, Range};
 use super::profiles::Profiles;
-use crate::event::{Call, CallKind, DeviceId, NameId, SourceState, Time};
+use crate::event::{Call, CallKind, DeviceId, NameId, SamplerState, Sampling, SourceState, Time};
 use crate::settings::Thresholds;
 use crate::summary::findings::{DeviceTime, Finding, Kind};
 
@@ -118,6 +118,12 @@ impl Findings {
     pub fn set_state(&mut self, state: SourceState, time: Time) {
         if self.shared.coverage.set_state(state, time) {
             self.loads.end_warm_up();
+        }
+    }
+
+    pub fn note_sampling(&mut self, event: &Sampling, now: Time) {
+        if matches!(event, Sampling::State(SamplerState::Sampling | SamplerState::Armed)) {
+            self.loads.note_sampling(now);
         }
     }
 

@@ -5,27 +5,23 @@ use crate::pipeline::directory::Directory;
 use crate::pipeline::kernel_name::KernelName;
 use crate::profile::Caller;
 
-const MOST_FRAMES: usize = 3;
+const MOST_FRAMES: usize = 2;
 
-/// Innermost first. A sampled stack does not say which launch it was, so only what all of them share is certain.
+/// Innermost first. A sampled stack does not say which launch it was, so only what all of them share is given.
 pub fn shared_frames(callers: &[Caller], thread: Option<ThreadId>, directory: &Directory) -> Vec<String> {
-    let stacks = callers.iter().filter(|caller| Some(caller.thread) == thread).map(|caller| caller.frames.as_slice());
-    let shared = stacks
-        .reduce(|shared, stack| &shared[..shared.iter().zip(stack).take_while(|(one, other)| one == other).count()]);
-    let shared = shared.unwrap_or_default();
     // The program's own Python says more than its packages, and those more than the native code below them.
-    let depth = |it: &HostFrame| match directory.text(it.frame.file) {
+    let distance = |it: &HostFrame| match directory.text(it.frame.file) {
         _ if it.pc != 0 => 2,
-        file => u8::from(file.contains("-packages/") || file.contains("/lib/python")),
+        file => u8::from(["-packages/", "/lib/python", "<frozen "].iter().any(|library| file.contains(library))),
     };
-    let best = shared.iter().map(depth).min();
-    shared
-        .iter()
-        .rev()
-        .filter(|it| Some(depth(it)) == best)
-        .take(MOST_FRAMES)
-        .map(|it| describe(it, directory))
-        .collect()
+    let telling = |caller: &Caller| -> Vec<HostFrame> {
+        let nearest = caller.frames.iter().map(distance).min();
+        caller.frames.iter().rev().filter(|it| Some(distance(it)) == nearest).take(MOST_FRAMES).copied().collect()
+    };
+    let stacks = callers.iter().filter(|caller| Some(caller.thread) == thread).map(telling);
+    let shared = stacks
+        .reduce(|shared, stack| shared.into_iter().zip(stack).map_while(|(a, b)| (a == b).then_some(a)).collect());
+    shared.iter().flatten().map(|frame| describe(frame, directory)).collect()
 }
 
 fn describe(HostFrame { frame, .. }: &HostFrame, directory: &Directory) -> String {

@@ -124,7 +124,7 @@ class Timeline {
     const link = button("button.plain", go, element("code", this.labels[other.label].name));
     const more = isCall && work.length > 1 && ` and ${count(work.length - 1)} more`;
     const delay = `. The work started ${duration(Math.max(first.start - call.start, 0))} after the call did.`;
-    return [...lines, element("p", isCall ? "It launched " : "Launched by ", link, more, ` on ${other.lane.track.name}`, delay)];
+    return [...lines, element("p", isCall ? "It launched " : "Launched by ", link, more, ` (${other.lane.track.name})`, delay)];
   }
 
   sliceAt({ offsetX, offsetY }) {

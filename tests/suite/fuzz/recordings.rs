@@ -1,10 +1,14 @@
 //! Recordings that are wrong with their checksums right, through the reader, the pipeline and the summary.
 
-use std::fs;
+use std::path::Path;
+use std::{fs, io};
 
 use cupti_otel::internal::event::{Call, CallKind, Event, Op, Process, Watermark};
 use cupti_otel::internal::ledger::DropReason;
-use cupti_otel::internal::recording::Recorder;
+use cupti_otel::internal::recording::{Recorder, Recording};
+use cupti_otel::internal::report::baseline::Comparison;
+use cupti_otel::internal::report::guards::Limits;
+use cupti_otel::internal::report::{Report, html, json, perfetto, text};
 use cupti_otel::internal::settings::Settings;
 use serde::Deserialize;
 
@@ -13,6 +17,18 @@ use super::cases::{check_recording, check_rendering, settings};
 use super::frames::{frame, of_events, pack, payloads, play};
 use super::{for_each_seed, mutate};
 use crate::real_data::TOUR;
+
+/// Every form can be made, and none panics.
+fn check_report(recording: &Path, settings: &Settings) {
+    let report = Report::read(&mut Recording::open(recording).unwrap(), settings, true, |_| ()).unwrap();
+    let (comparison, mut page) = (Comparison::new(&report, &report), Vec::new());
+    let outcomes =
+        Limits { idle: Some(0.5), slowdown: Some(0.0), ..Limits::default() }.check(&report, Some(&comparison));
+    text::render(&report, Some(&comparison), &outcomes);
+    perfetto::write(&report, &mut io::sink()).unwrap();
+    html::write("fuzzed", &report, &json::document(&report, Some(&comparison), &outcomes), &mut page).unwrap();
+    assert_eq!(String::from_utf8(page).unwrap().matches("</script").count(), 3);
+}
 
 /// Every kind of event, and most often those that make spans.
 fn any_event(source: &mut Arbitrary) -> Event {
@@ -41,6 +57,7 @@ fn any_events_in_any_order_are_all_accounted_for() {
         recorder.record(&Event::Flush).unwrap();
         let summaries = play(fs::read(&file).unwrap(), &settings, shift).unwrap();
         check_rendering(&summaries);
+        check_report(file.path(), &settings);
         let records = &summaries[0].records;
         let has_wrapped = lost > u64::MAX / 2;
         assert!(has_wrapped || records.exported + records.aggregated + lost == records.seen, "{records:?}");

@@ -376,11 +376,11 @@ fn findings_at_countless_places_are_bounded_and_all_counted() {
 
 #[test]
 fn a_site_has_the_programs_own_frames_that_all_sampled_stacks_of_its_kernel_share() {
-    let stack_after = |lines: &[u32]| {
+    let stack_after = |lines: &[(u32, u32)]| {
         let collected = run(|program| {
-            for &line in lines {
+            for &(outer, line) in lines {
                 let frames = [
-                    ("main", "/app/serve.py", 3, 0),
+                    ("main", "/app/serve.py", outer, 0),
                     ("step", "/app/model.py", line, 0),
                     ("mm", "/env/site-packages/torch/ops.py", 9, 0),
                     ("gemm", "libcublas.so", 0, 1),
@@ -398,7 +398,39 @@ fn a_site_has_the_programs_own_frames_that_all_sampled_stacks_of_its_kernel_shar
         });
         collected.summary.findings[0].stack.join(" < ")
     };
-    assert_eq!(stack_after(&[40, 40]), "step (model.py:40) < main (serve.py:3)");
-    assert_eq!(stack_after(&[40, 52]), "main (serve.py:3)");
+    assert_eq!(stack_after(&[(3, 40), (3, 40)]), "step (model.py:40) < main (serve.py:3)");
+    assert_eq!(stack_after(&[(3, 40), (8, 40)]), "step (model.py:40)");
+    assert_eq!(stack_after(&[(3, 40), (3, 52)]), "");
     assert_eq!(stack_after(&[]), "");
+}
+
+#[test]
+fn the_code_that_the_sampler_loads_is_not_the_programs() {
+    let collected = run(|program| {
+        program.within("warm-up", |program| program.compute(10));
+        program.event(Event::Sampling(Box::new(Sampling::State(SamplerState::Sampling))));
+        for range in ["first", "second"] {
+            program.within(range, |program| {
+                let call = program.call("cudaLaunchKernel", CallKind::Kernel);
+                program.event(Event::Call(Call { module_bytes: 1, weight: 0.0, ..call }));
+            });
+            program.wait(2000);
+        }
+    });
+    assert_eq!(found(&collected), ["late_load 1× at second"]);
+}
+
+#[test]
+fn a_slow_first_launch_is_a_load_unless_the_queue_was_full() {
+    let behind = |micros| {
+        run(|program| {
+            program.within("warm-up", |program| program.compute(micros));
+            let (call, name) = (program.call("cudaLaunchKernel", CallKind::Kernel), program.name("new"));
+            program.spend(5000);
+            program.event(Event::Call(Call { kernel: name, end: program.now, ..call }));
+            program.run_for(Work::Kernel { name, shape: Shape::default() }, 10);
+        })
+    };
+    assert_eq!(found(&behind(10)), ["late_load 1× at -"]);
+    assert_nothing(&behind(50_000));
 }
