@@ -58,13 +58,15 @@ services:
     command:
       - |
         for round in $$(seq 30); do
-          cupti-otel replay /recordings/gpt2.rec
+          for recording in /recordings/*; do cupti-otel replay "$$recording"; done
           sleep 30
         done
     environment:
       CUPTI_OTEL_ENDPOINT: http://collector:4318
     volumes:
       - ../src/cli/demo/gpt2.rec:/recordings/gpt2.rec:ro
+      - ../tests/data/slow-sampled.rec:/recordings/slow.rec:ro
+      - ../tests/data/stalls.rec:/recordings/stalls.rec:ro
     depends_on: [collector]
 
   # Trains and runs GPT-2 on this machine's GPU, once. It needs the NVIDIA Container Toolkit.

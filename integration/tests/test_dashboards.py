@@ -1,0 +1,218 @@
+"""Replays recordings from real GPUs through a Collector into Prometheus, and asks it what Grafana would."""
+
+import collections
+import contextlib
+import json
+import math
+import re
+import time
+import urllib.parse
+
+import pytest
+
+import stand_in
+from harness import COMMAND, ROOT, execute
+from servers import INTEGRATION, collector, free_address, has_otlp_receiver, load, prometheus, run, server, wait_until
+
+RECORDINGS = {
+    "gpt2": ROOT / "src/cli/demo/gpt2.rec",
+    "tour": ROOT / "tests/data/tour.v1.rec",
+    "ranges": ROOT / "tests/data/ranges.rec",
+    "stalls": ROOT / "tests/data/stalls.rec",
+    "slow": ROOT / "tests/data/slow-sampled.rec",
+}
+BOARDS = {path.stem: json.loads(path.read_text()) for path in (INTEGRATION / "grafana/dashboards").iterdir()}
+PANELS = {(name, panel["title"]): panel for name, board in BOARDS.items() for panel in board["panels"]}
+assert len(PANELS) == sum(len(board["panels"]) for board in BOARDS.values()), "two panels have one title"
+RANGE_S = 900
+
+
+@contextlib.contextmanager
+def own_receiver(folder):
+    if not has_otlp_receiver():
+        pytest.skip("NOT TESTED: this build of Prometheus has no OTLP receiver")
+    with prometheus(folder) as started:
+        yield started, f"{started.url}/api/v1/otlp"
+
+
+@contextlib.contextmanager
+def whole_resource(folder, relabellings=([],)):
+    """vmagent copies the whole resource to each series, and makes no `job` or `instance`."""
+    address = free_address()
+    with prometheus(folder, "--web.enable-remote-write-receiver") as started:
+        flags = [f"-httpListenAddr={address}", "-opentelemetry.usePrometheusNaming", "-loggerLevel=WARN"]
+        remote = ["forcePromProto", "queues=1", f"tmpDataPath={folder / 'queue'}"]
+        for index, rules in enumerate(relabellings):
+            (folder / f"{index}.json").write_text(json.dumps(rules))
+            remote += [f"url={started.url}/api/v1/write", f"urlRelabelConfig={folder / f'{index}.json'}"]
+        with server(address, "vmagent", *flags, *(f"-remoteWrite.{flag}" for flag in remote)):
+            yield started, f"http://{address}/opentelemetry"
+
+
+def job_and_instance(folder):
+    """The labels that Prometheus' own receiver makes, by way of vmagent: the resource is only in `target_info`."""
+    identity = [
+        {"source_labels": ["service_namespace", "service_name"], "separator": "/", "target_label": "job"},
+        {"source_labels": ["service_instance_id"], "target_label": "instance"},
+        {"action": "labeldrop", "regex": "service_.*"},
+    ]
+    resource = {"action": "labeldrop", "regex": "(process|host|os|container|k8s|gpu_job|telemetry)_.*"}
+    info = [
+        {"action": "keep", "if": 'cupti_otel_status{cupti_otel_state="tracing"}'},
+        {"action": "labeldrop", "regex": "cupti_otel_state"},
+        {"target_label": "__name__", "replacement": "target_info"},
+    ]
+    return whole_resource(folder, [[*identity, resource], identity + info])
+
+
+def resource(service):
+    return f"service.name={service},service.namespace=lab,k8s.pod.name={service}-0"
+
+
+@pytest.fixture(scope="module", params=[own_receiver, job_and_instance, whole_resource])
+def backend(request, tmp_path_factory):
+    config, address, refusing = load(INTEGRATION / "collector.yaml"), free_address(), free_address()
+    config["receivers"]["otlp"]["protocols"] = {"http": {"endpoint": address}}
+    with request.param(tmp_path_factory.mktemp("backend")) as (started, url), stand_in.collector() as (traces, spans):
+        config["exporters"] = {
+            # One request at a time, so that the last point's arrival means that all have come.
+            "otlp_http/prometheus": {"endpoint": url, "sending_queue": {"enabled": False}},
+            "otlp_http/tempo": {"endpoint": traces, "encoding": "json", "sending_queue": {"enabled": False}},
+            "otlp_http/jaeger": {"endpoint": traces},
+        }
+        config["service"]["pipelines"]["traces"]["exporters"].remove("otlp_http/jaeger")
+        # On a second port it takes no spans, so that records are dropped.
+        config["receivers"]["otlp/metrics"] = {"protocols": {"http": {"endpoint": refusing}}}
+        config["service"]["pipelines"]["metrics"]["receivers"].append("otlp/metrics")
+        with collector(address, config):
+            dropping = [COMMAND, "replay", RECORDINGS["gpt2"], "--endpoint", refusing]
+            assert run(*dropping, OTEL_RESOURCE_ATTRIBUTES=resource("dropping")).returncode == 1
+            for service, recording in [*RECORDINGS.items(), ("last", RECORDINGS["tour"])]:
+                execute(COMMAND, "replay", recording, "--endpoint", address, OTEL_RESOURCE_ATTRIBUTES=resource(service))
+            placed = fill(expression("fleet", "Where they ran"), service="last")
+            wait_until("all has come", lambda: any("k8s_pod_name" in labels for labels, _ in started.now(placed)))
+        started.spans = stand_in.Spans(spans)
+        yield started
+
+
+def fill(query, span=f"{RANGE_S}s", **chosen):
+    """Grafana's variables, each of which is All unless it is chosen."""
+    values = dict.fromkeys(("service", "gpu", "kernel"), ".*") | {"__range": span, "__rate_interval": "1m"}
+    values |= {name: re.escape(value).replace("\\", "\\\\") for name, value in chosen.items()}
+    return re.sub(r"\$([a-z_]+)", lambda match: values[match[1]], query)
+
+
+def expression(board, title, index=0):
+    return PANELS[board, title]["targets"][index]["expr"]
+
+
+def shown(backend, board, title, index=0, label=None, **chosen):
+    """A panel's number, or its numbers by a label."""
+    rows = backend.now(fill(expression(board, title, index), **chosen))
+    return {labels[label]: value for labels, value in rows} if label else sum(value for _, value in rows)
+
+
+def recently(path, backend, **parameters):
+    return backend.ask(path, start=time.time() - RANGE_S, end=time.time() + 15, **parameters)
+
+
+def faults_of(panel, backend):
+    for target in panel["targets"]:
+        if target["instant"]:
+            rows = backend.now(fill(target["expr"]))
+        else:
+            found = recently("query_range", backend, query=fill(target["expr"]), step=15)["result"]
+            rows = [(each["metric"], float(value)) for each in found for _, value in each["values"]]
+        wanted = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
+        if panel["type"] == "table":
+            wanted = {name for name in panel["transformations"][1]["options"]["include"]["names"] if name.islower()}
+        wanted -= {"k8s_node_name", "k8s_namespace_name", "gpu_job_rank"}
+        if not any(math.isfinite(value) and value > 0 for _, value in rows):
+            yield f"query {target['refId']} has no data"
+        elif missing := wanted - {label for labels, _ in rows for label in labels}:
+            yield f"query {target['refId']} lacks {missing}"
+
+
+def test_every_query_has_data_with_the_labels_that_its_panel_shows(backend):
+    faults = [f"{name}: {fault}" for name, panel in PANELS.items() for fault in faults_of(panel, backend)]
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("service", RECORDINGS)
+def test_the_totals_are_the_reports(backend, service):
+    report = json.loads(execute(COMMAND, "report", RECORDINGS[service], "--json").stdout)
+    totals, kinds = report["totals"], collections.Counter()
+    for finding in report["findings"]:
+        kinds[finding["kind"]] += finding["count"]
+    wanted = {
+        "GPU time": totals["busy_seconds"],
+        "Kernels": totals["launches"],
+        "Copied": totals["copied_bytes"],
+        "Findings": kinds.total(),
+    }
+    for column, (title, value) in enumerate(wanted.items()):
+        assert shown(backend, "workload", title, service=service) == pytest.approx(value, rel=1e-9)
+        row = shown(backend, "fleet", "Services", column, "service").get(service, 0)
+        assert row == pytest.approx(value, rel=1e-9)
+    assert shown(backend, "workload", "Kernel time", service=service) == pytest.approx(totals["kernel_seconds"])
+    assert shown(backend, "workload", "Findings, by kind", 0, "gpu_finding_kind", service=service) == kinds
+    for column, key in [(0, "seconds"), (2, "launches")]:
+        kernels = shown(backend, "workload", "Totals by kernel", column, "gpu_kernel_name", service=service)
+        assert kernels == pytest.approx({kernel["name"]: kernel[key] for kernel in report["kernels"]})
+
+
+def test_a_time_range_that_begins_in_mid_run_counts_only_what_came_since(backend):
+    query = expression("workload", "Kernels")
+    (points,) = backend.ask("query", query=fill(re.search(r"\w+{.*?}", query)[0] + "[$__range]", service="gpt2"))[
+        "result"
+    ][:1]
+    first, last = points["values"][0][0], points["values"][-1][0]
+
+    def launches(until, span_ms):
+        (total,) = backend.ask("query", query=fill(query, f"{span_ms}ms", service="gpt2"), time=until)["result"]
+        return float(total["value"][1])
+
+    before, since = launches(first, 60_000), launches(last, round((last - first) * 1000))
+    assert before > 0 and since > 0 and before + since == shown(backend, "workload", "Kernels", service="gpt2")
+
+
+def test_the_variables_offer_services_gpus_and_kernels(backend):
+    def options(variable, **chosen):
+        function, argument = re.fullmatch(r"(\w+)\((.*)\)", fill(variable["query"], **chosen)).groups()
+        if function == "query_result":
+            return {labels["service"] for labels, _ in backend.now(argument)}
+        selector, label = argument.rsplit(", ", 1)
+        return {labels[label] for labels in recently("series", backend, **{"match[]": selector})}
+
+    variables = {each["name"]: each for each in BOARDS["workload"]["templating"]["list"]}
+    assert options(variables["service"]) == {*RECORDINGS, "dropping", "last"}
+    assert [gpu[:4] for gpu in options(variables["gpu"], service="gpt2")] == ["GPU-"]
+    assert set() < options(variables["kernel"], service="tour") < options(variables["kernel"])
+    for kernel in options(variables["kernel"], service="gpt2"):
+        assert list(shown(backend, "workload", "Totals by kernel", 2, "gpu_kernel_name", kernel=kernel)) == [kernel]
+
+
+def test_a_process_is_shown_in_its_pod(backend):
+    pods = shown(backend, "fleet", "Where they ran", label="k8s_pod_name")
+    services = shown(backend, "fleet", "Services", label="service")
+    assert pods == pytest.approx({f"{service}-0": seconds for service, seconds in services.items()})
+
+
+def test_a_kernel_leads_to_its_traces(backend):
+    links = next(
+        each["value"]
+        for override in PANELS["workload", "Totals by kernel"]["fieldConfig"]["overrides"]
+        for each in override["properties"]
+        if each["id"] == "links"
+    )
+    times = shown(backend, "workload", "Totals by kernel", label="gpu_kernel_name", service="gpt2")
+    hottest = max(times, key=times.get)
+    url = links[0]["url"].replace("${__value.raw:percentencode}", urllib.parse.quote(hottest, safe=""))
+    (pane,) = json.loads(urllib.parse.parse_qs(urllib.parse.urlsplit(url).query)["panes"][0]).values()
+    assert pane["queries"][0]["query"] == f'{{ name = "{hottest}" }}'
+    assert hottest in {span["name"] for span in backend.spans.of_type("kernel")}
+
+
+def test_the_alerts_name_metrics_that_exist(backend):
+    names = set(re.findall(r"\b(?:gpu|cupti_otel)_\w+(?=[{\[])", (INTEGRATION / "alerts.yml").read_text()))
+    assert names and [name for name in names if not backend.now(f"last_over_time({name}[{RANGE_S}s])")] == []
