@@ -113,6 +113,17 @@ fn it_gives_way_to_a_profiler_in_the_program() {
 }
 
 #[test]
+fn pauses_forks_and_exits_are_traced_as_without_it() {
+    for scenario in ["pause_and_resume", "fork_after_start", "exit_from_thread", "exit_after_reset", "two_gpus"] {
+        let (with, without) = (sampled(scenario).start(), Program::scenario(scenario).start());
+        let (with, without) = (with.finish(), without.finish());
+        assert_eq!((with.kernels(), &with.stderr), (without.kernels(), &without.stderr), "{scenario}");
+        // What ran during a pause is in neither.
+        assert_eq!(with.metrics.total("gpu.pc.samples"), 10.0 * with.spans.of("kernel").len() as f64, "{scenario}");
+    }
+}
+
+#[test]
 fn a_refusal_gives_its_cause_and_remedy_once_and_tracing_goes_on() {
     let runs = [
         (("STAND_IN_SAMPLING_ERROR", "35"), "no_permission", "NVreg_RestrictProfilingToAdminUsers=0"),
