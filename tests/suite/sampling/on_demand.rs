@@ -50,8 +50,8 @@ impl Server {
 
     /// What it printed, and the stacks.
     #[track_caller]
-    fn profile(&self) -> (String, BTreeMap<String, i64>) {
-        let output = self.ask("300ms").wait_with_output().unwrap();
+    fn profile(&self, duration: &str) -> (String, BTreeMap<String, i64>) {
+        let output = self.ask(duration).wait_with_output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         (String::from_utf8(output.stdout).unwrap(), folded(&fs::read(self.folder.path().join("gpu.pb.gz")).unwrap()))
     }
@@ -93,7 +93,7 @@ fn an_armed_process_gives_profiles_in_a_row_and_then_stops_sampling() {
         assert_eq!([mode_of(&socket), mode_of(socket.parent().unwrap())], [0o600, 0o700]);
         assert_eq!(server.running.summaries()[0].samples.attributed, 0);
         for _ in 0..10 {
-            let (printed, stacks) = server.profile();
+            let (printed, stacks) = server.profile("300ms");
             assert!(printed.contains(&format!("stalls.cuh:{}: long_scoreboard", line("LOAD"))), "{printed}");
             let expected = format!("do_job;serve_requests;chase:{} long_scoreboard", line("LOAD"));
             assert!(stacks.keys().any(|stack| stack.ends_with(&expected)), "{stacks:#?}");
@@ -113,7 +113,7 @@ fn a_second_client_is_refused_and_one_that_goes_away_ends_its_profile() {
     first.kill().unwrap();
     first.wait().unwrap();
     server.wait_for(SamplerState::Armed);
-    assert!(!server.profile().1.is_empty());
+    assert!(!server.profile("300ms").1.is_empty());
     server.running.finish().silent();
 }
 
@@ -197,7 +197,7 @@ fn python_frames_stand_above_the_kernel() {
         let words = [OsString::from(python), source("tests/stand_in/host/launcher.py").into()];
         let program = Program::new(words).set("pc_sampling", "on").env("STAND_IN_CUBIN", super::cubin("sm90"));
         let server = Server::start(program);
-        let stacks = server.profile().1;
+        let stacks = server.profile("2s").1;
         let under = |caller: &str| -> i64 {
             let is_under =
                 |stack: &str| stack.contains(caller) && stack.contains(";chase:") && !stack.contains("PyEval");
