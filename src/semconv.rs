@@ -43,7 +43,7 @@ attributes! { SPAN_ATTRIBUTES:
     MEMCPY_DESTINATION = "gpu.memcpy.destination", "`hw.id` of the GPU that a peer-to-peer copy wrote";
     MEMSET_SIZE = "gpu.memset.size", "Bytes set";
     ALLOCATION_SIZE = "gpu.allocation.size", "Bytes asked for";
-    MODULE_SIZE = "gpu.module.size", "Bytes of code loaded during the call, such as a kernel's first launch";
+    MODULE_SIZE = "gpu.module.size", "Bytes of code loaded during the call, such as a kernel's first launch. Known for a process's first 12 MiB of code";
     GRAPH_ID = "gpu.graph.id", "CUPTI's id of the graph, on a replay and its nodes";
     GRAPH_NODES = "gpu.graph.nodes", "Kernels, copies and memsets that the replay ran";
     GRAPH_CAPTURED = "gpu.graph.captured", "True if the call added a node to a graph under capture, and ran nothing";
