@@ -141,7 +141,7 @@ impl Governor {
     pub fn plan(&mut self) -> Plan {
         let fresh = std::mem::take(&mut self.fresh);
         self.account(fresh);
-        self.prices.revise();
+        self.prices.revise(self.plan.one_in > 1);
         let Costs { active, callbacks, all_records, all_events, extras, .. } = self.recent;
         if active <= 0.0 {
             return self.plan;

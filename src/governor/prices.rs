@@ -51,10 +51,11 @@ impl<const MEMORY: u32> Mean<MEMORY> {
 /// A record's price on the host, from how much longer recorded calls take than others. Hosts differ fivefold.
 struct HostPrice {
     /// Unrecorded, and recorded.
-    durations: [Mean<8192>; 2],
+    durations: [Mean<2048>; 2],
     /// A longer call was waiting for something else.
     longest: f64,
     least: f64,
+    most: f64,
     nanos: f64,
 }
 
@@ -65,9 +66,12 @@ impl HostPrice {
         self.durations[usize::from(call.weight > 0.0)].add(nanos.min(self.longest * size), size);
     }
 
-    fn revise(&mut self) {
-        if let [Some(unrecorded), Some(recorded)] = self.durations.map(Mean::get) {
-            self.nanos = ((recorded - unrecorded) * INDIRECT_COSTS).max(self.least);
+    fn revise(&mut self, is_sampling: bool) {
+        if !is_sampling {
+            // They would be another phase's calls.
+            self.durations[0] = Mean::default();
+        } else if let [Some(unrecorded), Some(recorded)] = self.durations.map(Mean::get) {
+            self.nanos = ((recorded - unrecorded) * INDIRECT_COSTS).clamp(self.least, self.most);
         }
     }
 }
@@ -77,7 +81,7 @@ pub struct Prices {
     node: HostPrice,
     /// Some recorded launches whose work has not come yet, each with its end and size.
     watched: Box<[(CorrelationId, Time, u32)]>,
-    prompt: Mean<4096>,
+    prompt: Mean<1024>,
     /// The share of the host's costs that the program feels.
     exposure: f64,
     op_durations: Mean<8192>,
@@ -87,10 +91,16 @@ pub struct Prices {
 
 impl Default for Prices {
     fn default() -> Self {
-        let host = |longest, least, nanos| HostPrice { durations: Default::default(), longest, least, nanos };
+        let host = |longest, [least, nanos, most]: [f64; 3]| HostPrice {
+            durations: Default::default(),
+            longest,
+            least,
+            most,
+            nanos,
+        };
         Self {
-            launch: host(25_000.0, 800.0, 1500.0),
-            node: host(3000.0, 500.0, 900.0),
+            launch: host(25_000.0, [1000.0, 2000.0, 7000.0]),
+            node: host(3000.0, [500.0, 900.0, 2500.0]),
             watched: vec![Default::default(); WATCHED_LAUNCHES].into(),
             prompt: Mean::default(),
             exposure: 1.0,
@@ -162,9 +172,9 @@ impl Prices {
         }
     }
 
-    pub fn revise(&mut self) {
-        self.launch.revise();
-        self.node.revise();
+    pub fn revise(&mut self, is_sampling: bool) {
+        self.launch.revise(is_sampling);
+        self.node.revise(is_sampling);
         // Twice, since a host that holds the GPU up still gets ahead of it behind each long kernel.
         self.exposure = self.prompt.get().map_or(1.0, |share| (2.0 * share).min(1.0));
         self.op_nanos = self.op_durations.get().unwrap_or(0.0);

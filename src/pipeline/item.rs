@@ -15,7 +15,6 @@ pub enum Item {
     StepStart(Rc<Step>),
     StepEnd { step: Rc<Step>, time: Time },
     RequestEnd(Parent),
-    GraphEnd(u32),
 }
 
 /// A call and the device work that it caused. Either may be missing.

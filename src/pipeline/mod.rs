@@ -38,12 +38,12 @@ use self::metrics::Metrics;
 use self::profiles::Profiles;
 use self::scopes::Scopes;
 use self::traces::Traces;
-use crate::event::{Event, Process, SourceState, Time, Watermark};
+use crate::event::{CallKind, Event, Process, SourceState, Time, Watermark};
 use crate::exporter::SpanBatch;
 use crate::guest::log;
 use crate::ledger::Ledger;
 use crate::resource;
-use crate::settings::{Mode, Settings};
+use crate::settings::Settings;
 use crate::summary::{Anomaly, Identity, Summary};
 
 /// gRPC servers take 4 MiB after decompression, and some proxies much less.
@@ -113,7 +113,7 @@ impl Pipeline {
             profiles: Profiles::new(settings, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),
-                estimator: Estimator::new(settings.pipeline.mode == Mode::Auto),
+                estimator: Estimator::default(),
                 estimate: Estimate::default(),
                 metrics: Metrics::new(&settings.pipeline, resource, process.start),
                 findings: Findings::new(&settings.pipeline.findings, process.start),
@@ -149,6 +149,9 @@ impl Pipeline {
         match event {
             Event::Call(call) => {
                 self.seen += 1;
+                if call.kind == CallKind::Graph && call.ran_work() {
+                    self.outputs.estimator.graphs.expect_replay(call.variant);
+                }
                 let scope = self.scopes.of_call(&call, &self.outputs.directory);
                 self.outputs.findings.expect(&call);
                 self.correlator.push_call(&call, scope);
@@ -199,7 +202,7 @@ impl Pipeline {
                 self.profiles.process(*event, self.now, &mut self.outputs);
             }
             Event::Graph(graph) => self.outputs.estimator.graphs.define(graph),
-            Event::GraphDestroyed { number } => self.items.push(Item::GraphEnd(number)),
+            Event::GraphDestroyed { number } => self.outputs.estimator.graphs.forget(number),
             Event::Overwritten { correlation } => self.correlator.mark_overwritten(correlation),
             Event::Waiting { since } => self.waiting = Some(since),
             Event::Overhead(costs) => metrics.coverage.add_costs(costs),
@@ -344,7 +347,6 @@ fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Releas
         }
         Item::StepStart(step) => traces.start_step(step),
         Item::StepEnd { step, time } => traces.end_step(Rc::clone(step), *time),
-        Item::GraphEnd(number) => outputs.estimator.graphs.forget(*number),
         Item::RequestEnd(request) => traces.end_request(*request),
     }
 }

@@ -10,6 +10,7 @@ use crate::pipeline::directory::Directory;
 /// The source forgets graphs at the same number.
 const MOST_GRAPHS: usize = 1 << 16;
 
+#[derive(Clone)]
 struct Line {
     what: What,
     /// Its count, bytes and nanoseconds in a replay.
@@ -31,6 +32,9 @@ pub struct Template {
     has_varied: bool,
     /// Replays from before any was recorded.
     unknown_replays: u64,
+    /// Its replays that are still with the correlator. It outlives its graph until they have left.
+    waiting: u32,
+    is_gone: bool,
 }
 
 #[derive(Default)]
@@ -45,18 +49,47 @@ impl Graphs {
         self.0.insert(graph.number, Template { graph, ..Template::default() });
     }
 
-    pub fn forget(&mut self, number: u32) {
-        self.0.remove(&number);
+    pub fn expect_replay(&mut self, number: u32) {
+        self.0.entry(number).and_modify(|template| template.waiting = template.waiting.saturating_add(1));
     }
 
-    pub fn replayed(&mut self, number: u32) -> Option<&mut Template> {
-        let graph = self.0.get(&number)?.graph;
-        if graph.replaces != 0
-            && let Some(before) = self.0.remove(&graph.replaces)
-        {
-            self.0.insert(number, Template { graph: Graph { replaces: 0, ..graph }, is_current: false, ..before });
+    pub fn forget(&mut self, mut number: u32) {
+        while let Some(template) = self.0.get_mut(&number) {
+            template.is_gone = true;
+            if template.waiting > 0 {
+                return;
+            }
+            number = self.0.remove(&number).map_or(0, |gone| gone.graph.replaces);
         }
-        self.0.get_mut(&number)
+    }
+
+    /// Gives `assess` the template, if the graph is known.
+    pub fn replayed<T>(&mut self, number: u32, assess: impl FnOnce(&mut Template) -> T) -> Option<T> {
+        let replaces = std::mem::take(&mut self.0.get_mut(&number)?.graph.replaces);
+        if replaces != 0 {
+            self.inherit(number, replaces);
+        }
+        let template = self.0.get_mut(&number)?;
+        let assessment = assess(template);
+        template.waiting = template.waiting.saturating_sub(1);
+        if template.is_gone {
+            self.forget(number);
+        }
+        Some(assessment)
+    }
+
+    fn inherit(&mut self, number: u32, replaces: u32) -> Option<()> {
+        let before = self.0.get_mut(&replaces)?;
+        let (lines, places) = match before.waiting {
+            0 => (std::mem::take(&mut before.lines), std::mem::take(&mut before.places)),
+            _ => (before.lines.clone(), before.places.clone()),
+        };
+        let (id, has_varied, unknown_replays) =
+            (before.id, before.has_varied, std::mem::take(&mut before.unknown_replays));
+        self.forget(replaces);
+        let template = self.0.get_mut(&number)?;
+        *template = Template { lines, places, id, has_varied, unknown_replays, ..std::mem::take(template) };
+        Some(())
     }
 }
 

@@ -6,10 +6,11 @@ mod tally;
 use foldhash::HashMap;
 
 pub use self::graphs::Graphs;
+use self::graphs::Template;
 use self::tally::Tally;
 use super::directory::{Directory, ShortId};
 use super::item::Launch;
-use crate::event::{Call, CallKind, Direction, NameId, Op, Timing, Work};
+use crate::event::{Call, CallKind, Direction, Op, Timing, Work};
 
 /// Past this, a kernel's launches share one mean whatever their size.
 const MOST_CLASSES: usize = 1 << 14;
@@ -91,25 +92,16 @@ impl Estimate {
 
 /// Launches that are expected to take about as long as each other.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Class {
-    kind: CallKind,
-    /// The kernel, or else the function.
-    name: NameId,
-    size: u8,
-}
+struct Class(u64);
 
+#[derive(Default)]
 pub struct Estimator {
-    /// Under `full`, work goes unrecorded only while a profiler has the records, and learning is not worth its cost.
-    learns_times: bool,
-    classes: HashMap<Class, Tally>,
+    places: HashMap<Class, usize>,
+    tallies: Vec<Tally>,
     pub graphs: Graphs,
 }
 
 impl Estimator {
-    pub fn new(learns_times: bool) -> Self {
-        Self { learns_times, classes: HashMap::default(), graphs: Graphs::default() }
-    }
-
     /// Returns how many records it took out of the launch.
     #[inline]
     pub fn assess(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
@@ -117,10 +109,14 @@ impl Estimator {
         (estimate.basis, estimate.is_unseen) = (Basis::Measured, false);
         match &launch.call {
             Some(call) if call.ran_work() && call.kind == CallKind::Graph => {
-                return self.assess_replay(launch, directory, estimate);
+                let is_unseen = launch.unrecorded().is_some();
+                estimate.basis = if is_unseen { Basis::Estimated } else { Basis::Measured };
+                let number = call.variant;
+                let assess = |template: &mut Template| assess_replay(template, launch, directory, estimate);
+                return self.graphs.replayed(number, assess).unwrap_or(0);
             }
             Some(call) if launch.unrecorded().is_some() => self.assess_unmeasured(call, directory, estimate),
-            Some(call) if self.learns_times && call.ran_work() => self.learn(call, &launch.ops, directory, estimate),
+            Some(call) if call.ran_work() => self.learn(call, &launch.ops, directory, estimate),
             _ => {}
         }
         0
@@ -146,42 +142,11 @@ impl Estimator {
         let tally = self.tally(call);
         let (is_new, nanos) = (tally.mean().is_none(), tally.measured(measured, call.weight));
         if is_new {
-            self.classes.entry(Class::of(call, ANY_SIZE)).or_insert_with(|| Tally::guessing(Some(measured as f64)));
+            self.place(Class::of(call, ANY_SIZE), Some(measured as f64));
         }
         if let Some((what, _)) = What::of(first.work, directory).filter(|_| nanos > 0) {
             estimate.parts.push(Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 });
         }
-    }
-
-    fn assess_replay(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
-        let (Some(call), ops) = (&mut launch.call, &mut launch.ops) else { return 0 };
-        let Some(template) = self.graphs.replayed(call.variant) else {
-            let is_unseen = ops.iter().all(|op| op.work == Work::Graph);
-            estimate.basis = if is_unseen { Basis::Estimated } else { Basis::Measured };
-            return 0;
-        };
-        if launch.is_overwritten && std::mem::take(&mut call.weight) > 0.0 && !ops.is_empty() && !template.is_current()
-        {
-            // It still tells the nodes.
-            ops.iter_mut().for_each(|op| op.timing = Timing::None);
-            template.measured(ops, 1.0, directory, &mut estimate.parts);
-        }
-        if call.weight > 0.0 && !ops.is_empty() {
-            if self.learns_times || !template.is_current() {
-                template.measured(ops, call.weight, directory, &mut estimate.parts);
-            }
-            // Before 13.5, CUPTI gives no records of what a conditional node runs.
-            estimate.basis = if template.is_dynamic() { Basis::Estimated } else { Basis::Measured };
-            return 0;
-        }
-        // A replay that overlapped a switch may have records of only some nodes.
-        let before = ops.len();
-        ops.retain(|op| op.work == Work::Graph);
-        ops.iter_mut().for_each(|whole| whole.site.graph = template.id);
-        template.unmeasured(&mut estimate.parts);
-        estimate.is_unseen = true;
-        estimate.basis = if template.is_exact() { Basis::Counted } else { Basis::Estimated };
-        before - ops.len()
     }
 
     #[inline]
@@ -189,20 +154,60 @@ impl Estimator {
         let size = if call.kind == CallKind::Kernel { call.variant.into() } else { call.bytes };
         // Two classes for each doubling.
         let class = Class::of(call, u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8);
-        let has_room = self.classes.len() < MOST_CLASSES;
-        if has_room && self.classes.contains_key(&class) {
-            return self.classes.entry(class).or_default();
-        }
         let any = Class::of(call, ANY_SIZE);
-        let guess = Tally::guessing(self.classes.get(&any).and_then(Tally::mean));
-        let class = if has_room || self.classes.contains_key(&class) { class } else { any };
-        self.classes.entry(class).or_insert(guess)
+        let place = self.places.get(&class).copied().unwrap_or_else(|| {
+            let has_room = self.tallies.len() < MOST_CLASSES;
+            let guess = self.places.get(&any).and_then(|&place| self.tallies[place].mean());
+            self.place(if has_room { class } else { any }, guess)
+        });
+        &mut self.tallies[place]
     }
+
+    #[cold]
+    fn place(&mut self, class: Class, guess: Option<f64>) -> usize {
+        *self.places.entry(class).or_insert_with(|| {
+            self.tallies.push(Tally::guessing(guess));
+            self.tallies.len() - 1
+        })
+    }
+}
+
+/// Returns how many records it took out of the launch.
+fn assess_replay(
+    template: &mut Template,
+    launch: &mut Launch,
+    directory: &mut Directory,
+    estimate: &mut Estimate,
+) -> usize {
+    let (Some(call), ops) = (&mut launch.call, &mut launch.ops) else { return 0 };
+    if call.weight > 0.0 && !ops.is_empty() {
+        if !launch.is_overwritten {
+            template.measured(ops, call.weight, directory, &mut estimate.parts);
+            // Before 13.5, CUPTI gives no records of what a conditional node runs.
+            estimate.basis = if template.is_dynamic() { Basis::Estimated } else { Basis::Measured };
+            return 0;
+        }
+        call.weight = 0.0;
+        if !template.is_current() {
+            // It still tells the nodes.
+            ops.iter_mut().for_each(|op| op.timing = Timing::None);
+            template.measured(ops, 1.0, directory, &mut estimate.parts);
+        }
+    }
+    // A replay that overlapped a switch may have records of only some nodes.
+    let before = ops.len();
+    ops.retain(|op| op.work == Work::Graph);
+    ops.iter_mut().for_each(|whole| whole.site.graph = template.id);
+    template.unmeasured(&mut estimate.parts);
+    estimate.is_unseen = true;
+    estimate.basis = if template.is_exact() { Basis::Counted } else { Basis::Estimated };
+    before - ops.len()
 }
 
 impl Class {
     #[inline]
     fn of(call: &Call, size: u8) -> Self {
-        Self { kind: call.kind, name: if call.kind == CallKind::Kernel { call.kernel } else { call.function }, size }
+        let name = if call.kind == CallKind::Kernel { call.kernel } else { call.function };
+        Self(u64::from(name.0) << 8 | u64::from(size))
     }
 }

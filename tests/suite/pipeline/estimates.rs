@@ -76,6 +76,22 @@ fn a_replay_that_overlapped_a_switch_is_counted_once_and_whole() {
 }
 
 #[test]
+fn a_replay_that_outlasts_its_graph_and_its_next_version_is_still_counted() {
+    let mut program = Program::auto();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 1.0, &["a"]);
+    program.wait(200);
+    let running = program.now;
+    replay(&mut program, 1, 0.0, &[]);
+    define(&mut program, 2, 1, false);
+    replay(&mut program, 2, 0.0, &[]);
+    program.event(Event::GraphDestroyed { number: 2 });
+    program.wait_withholding(running, 200);
+    program.event(Event::Flush);
+    assert_eq!(launches(&program.finish()), [("a".into(), 3.0)]);
+}
+
+#[test]
 fn an_overwritten_replay_tells_its_nodes_and_not_their_times() {
     let mut program = Program::auto();
     define(&mut program, 1, 0, false);
