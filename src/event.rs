@@ -361,7 +361,7 @@ pub struct Call {
     pub module_bytes: u32,
     /// It added a node to a graph under capture, and ran nothing.
     pub captured: bool,
-    /// How many such calls its device time stands for: 1 when all are timed, 0 when this one is not.
+    /// 0 if the records were off. In a window, how many such calls it stands for. Otherwise 1.
     pub weight: f32,
     pub parent: Option<Parent>,
     pub step: StepId,

@@ -14,7 +14,7 @@ use super::graphs::Graphs;
 use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::kernels::Kernels;
-use super::library::Cupti;
+use super::library::{Cupti, VERSION_13_1};
 use super::pacer::Pacer;
 use super::profiler::{activity, subscription};
 use super::replay_timer::ReplayTimer;
@@ -135,7 +135,12 @@ impl Hooks {
                 if is_traced {
                     self.enter(callback, function, data);
                 }
-                if function.is_gated {
+                // On 13.5, launching a graph with a conditional node deadlocks with a launch on another thread.
+                let is_replay = matches!(function.role, Role::Replay { .. });
+                if is_replay && self.cupti.version >= VERSION_13_1 && during_call(|call| call.is_dynamic) == Some(true)
+                {
+                    gate::enter_alone();
+                } else if function.is_gated {
                     gate::enter();
                 }
                 match function.role {

@@ -25,8 +25,6 @@ const PER_THREAD_STREAM: Handle = 2;
 #[derive(Clone, Copy)]
 pub struct OpenCall {
     callback: (u32, u32),
-    function: NameId,
-    kind: CallKind,
     correlation: u32,
     start: Time,
     is_muted: bool,
@@ -35,6 +33,7 @@ pub struct OpenCall {
     kernel: NameId,
     variant: u32,
     executable: Handle,
+    pub is_dynamic: bool,
     /// It is in `Waits`.
     is_watched: bool,
     pub captured: bool,
@@ -63,8 +62,11 @@ impl OpenCalls {
 
     #[inline]
     fn push(&mut self, call: OpenCall) {
+        // A replay holds no other call, so this one's exit was missed.
+        if self.innermost().is_some_and(|lost| std::mem::take(&mut lost.decision.is_pinned)) {
+            switch::unpin();
+        }
         if self.count == MOST_OPEN_CALLS {
-            self.calls[0].filter(|lost| lost.decision.is_pinned).into_iter().for_each(|_| switch::unpin());
             self.remove(0);
         }
         self.calls[self.count] = Some(call);
@@ -101,11 +103,13 @@ impl Hooks {
         }
         let (is_muted, mut decision) = (!collection::is_on(), Decision::AS_IT_COMES);
         let (mut kernel, mut variant, mut executable, mut launching) = (NameId::UNKNOWN, 0, 0, Launching::Transfer);
+        let mut is_dynamic = false;
         if function.kind == CallKind::Graph && !data.arguments.is_null() {
             // SAFETY: the graph is the first argument.
             executable = unsafe { *data.arguments } as Handle;
             if !is_muted {
                 let (graph, need) = self.graphs.version(executable);
+                is_dynamic = graph.is_dynamic;
                 (variant, launching) = (graph.number, Launching::Replay { nodes: graph.nodes, need });
             }
         }
@@ -126,8 +130,6 @@ impl Hooks {
         }
         let call = OpenCall {
             callback,
-            function: function.name,
-            kind: function.kind,
             correlation: data.correlation,
             start,
             is_muted,
@@ -136,6 +138,7 @@ impl Hooks {
             kernel,
             variant,
             executable,
+            is_dynamic,
             is_watched,
             captured: false,
             module_bytes: 0,
@@ -160,11 +163,10 @@ impl Hooks {
             if let Some((bytes, direction)) = read {
                 call.bytes = bytes;
                 call.direction = if direction == Direction::Unknown { call.direction } else { direction };
-                lacks_direction = call.direction == Direction::Unknown && !call.records.is_on() && !call.is_muted;
+                let is_recorded = call.records.is_on() && call.records == State::now();
+                lacks_direction = call.direction == Direction::Unknown && !is_recorded && !call.is_muted;
             }
-            // The runtime's callbacks for launches come and go, so such a call ends with the driver's.
-            let is_launched = call.kind == CallKind::Kernel && function.kind == CallKind::Kernel && code == 0;
-            (call.callback == callback || is_launched).then_some(*call).inspect(|_| open.remove(at))
+            (call.callback == callback).then_some(*call).inspect(|_| open.remove(at))
         });
         let cuda = self.cuda.as_ref().filter(|_| lacks_direction && code == 0);
         // SAFETY: as above.
@@ -172,9 +174,6 @@ impl Hooks {
         match finished {
             Some(mut call) => {
                 call.direction = direction.unwrap_or(call.direction);
-                if call.kind == CallKind::Kernel && code == 0 && callback.0 == abi::CB_DOMAIN_RUNTIME_API {
-                    self.catalog.needs_runtime_launches.store(true, Ordering::Relaxed);
-                }
                 // SAFETY: passed on from the callback.
                 unsafe { self.post(&call, function, code, data) }
             }
@@ -205,18 +204,12 @@ impl Hooks {
             }
             return;
         }
-        let (mut name, mut kernel, mut variant) = (call.function, NameId::UNKNOWN, call.variant);
+        let (mut kernel, mut variant) = (NameId::UNKNOWN, call.variant);
         match function.kind {
             // SAFETY: the symbol is null or a C string, and the catalog chose the reader by this function's name.
             CallKind::Kernel if code == 0 => unsafe {
                 kernel = if call.kernel == NameId::UNKNOWN { self.kernels.name(data.symbol) } else { call.kernel };
                 variant = function.grid.blocks(data.arguments);
-                if call.callback.0 == abi::CB_DOMAIN_RUNTIME_API {
-                    self.kernels.set_launcher(kernel, name);
-                } else if self.pacer.is_some() && (has_no_records || call.decision.has_switched) {
-                    // The runtime's callback was off.
-                    name = self.kernels.launcher(kernel).unwrap_or(name);
-                }
             },
             CallKind::Synchronize => self.pacer.iter().for_each(|pacer| pacer.note_wait()),
             _ => {}
@@ -231,7 +224,7 @@ impl Hooks {
             thread: inbox.thread(),
             // SAFETY: passed on from the callback.
             device: unsafe { self.device(data) },
-            function: name,
+            function: function.name,
             kind: function.kind,
             error,
             kernel,

@@ -1,11 +1,9 @@
 //! Which API functions we trace, and what each is. Built from CUPTI's own names, so no callback id is compiled in.
 
-use std::sync::atomic::AtomicBool;
-
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
-use super::library::{Cupti, VERSION_13};
+use super::library::{Cupti, VERSION_13, VERSION_13_1};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
 use crate::settings::ApiCalls;
@@ -48,10 +46,6 @@ pub enum Role {
 pub struct Catalog {
     driver: Vec<Option<Function>>,
     runtime: Vec<Option<Function>>,
-    /// The ids of the runtime's functions that launch a kernel.
-    pub runtime_launches: Vec<u32>,
-    /// One of those has launched with no driver call that we could see.
-    pub needs_runtime_launches: AtomicBool,
 }
 
 impl Catalog {
@@ -62,7 +56,14 @@ impl Catalog {
             let name = plain_name(full);
             let (kind, role) = (classify(name), role(is_driver, full));
             let is_traced = kind.is_some() || wanted == ApiCalls::All || matches!(role, Role::Profiler(_));
-            let is_gated = is_driver && cupti.version < VERSION_13 && may_hold_locks(name);
+            let is_gated = is_driver
+                && match cupti.version {
+                    ..VERSION_13 => may_hold_locks(name),
+                    VERSION_13..VERSION_13_1 => false,
+                    _ => {
+                        kind == Some(CallKind::Kernel) || name.contains("Async") && kind.is_some() || role != Role::None
+                    }
+                };
             (is_traced || is_gated || role != Role::None).then(|| Function {
                 name: if is_traced { names.intern(name.as_bytes()) } else { NameId::UNKNOWN },
                 kind: kind.unwrap_or(CallKind::Other),
@@ -79,10 +80,7 @@ impl Catalog {
             let named = named.map(|full| describe(domain == CB_DOMAIN_DRIVER_API, full));
             std::iter::once(None).chain(named).collect()
         };
-        let [driver, runtime]: [Vec<_>; 2] = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API].map(domain);
-        let is_launch = |id: &u32| runtime[*id as usize].as_ref().is_some_and(|it| it.kind == CallKind::Kernel);
-        let runtime_launches = (0..runtime.len() as u32).filter(is_launch).collect();
-        Ok(Self { driver, runtime, runtime_launches, needs_runtime_launches: AtomicBool::new(false) })
+        Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
     }
 
     pub fn get(&self, domain: u32, id: u32) -> Option<&Function> {

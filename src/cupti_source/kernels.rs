@@ -1,8 +1,8 @@
 //! Names the kernel of a launch without reading its name, which can be a thousand cold bytes.
 
 use std::ffi::c_char;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use super::inbox::NAMES;
 use crate::event::NameId;
@@ -13,16 +13,11 @@ const NAME_BITS: u64 = NameId::LIMIT as u64 - 1;
 pub struct Kernels {
     /// Each holds the rest of an address's hash above its name's id.
     by_address: Box<[AtomicU64]>,
-    /// By name: the runtime function that was last seen to launch it, or zero.
-    launchers: Box<[AtomicU16]>,
 }
 
 impl Default for Kernels {
     fn default() -> Self {
-        Self {
-            by_address: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
-            launchers: (0..NameId::LIMIT).map(|_| AtomicU16::new(0)).collect(),
-        }
+        Self { by_address: (0..SLOTS).map(|_| AtomicU64::new(0)).collect() }
     }
 }
 
@@ -46,17 +41,5 @@ impl Kernels {
     /// The address of an unloaded kernel's name is used again.
     pub fn forget_addresses(&self) {
         self.by_address.iter().for_each(|slot| slot.store(0, Relaxed));
-    }
-
-    #[inline]
-    pub fn set_launcher(&self, kernel: NameId, function: NameId) {
-        if self.launcher(kernel).unwrap_or_default() != function {
-            self.launchers[kernel.0 as usize].store(function.0 as u16, Relaxed);
-        }
-    }
-
-    #[inline]
-    pub fn launcher(&self, kernel: NameId) -> Option<NameId> {
-        Some(NameId(self.launchers[kernel.0 as usize].load(Relaxed).into())).filter(|it| *it != NameId::UNKNOWN)
     }
 }

@@ -26,16 +26,13 @@ pub struct Decision {
     /// Holds only if the records stay on for the whole call.
     pub weight: f32,
     pub is_chosen: bool,
-    /// The records were off until now.
-    pub has_switched: bool,
     pub is_timed_whole: bool,
     /// `switch::unpin` is owed.
     pub is_pinned: bool,
 }
 
 impl Decision {
-    pub const AS_IT_COMES: Self =
-        Self { weight: 1.0, is_chosen: false, has_switched: false, is_timed_whole: false, is_pinned: false };
+    pub const AS_IT_COMES: Self = Self { weight: 1.0, is_chosen: false, is_timed_whole: false, is_pinned: false };
 }
 
 struct Choosing {
@@ -121,13 +118,12 @@ impl Pacer {
         }
         let is_timed_whole = nodes.is_some() && choosing.chooser.times_replay();
         drop(choosing);
-        let has_switched = !State::now().is_on();
         match choice {
             Choice::Record(_) | Choice::Protect if !State::now().is_on() => switch::steer(hooks, true),
             Choice::Skip if !State::now().is_off() => switch::steer(hooks, false),
             _ => {}
         }
         let (weight, is_chosen) = if let Choice::Record(weight) = choice { (weight, true) } else { (1.0, false) };
-        Decision { weight, is_chosen, has_switched, is_timed_whole, is_pinned }
+        Decision { weight, is_chosen, is_timed_whole, is_pinned }
     }
 }

@@ -4,8 +4,11 @@
 
 use crate::event::{Call, CallKind, CorrelationId, Op, Time, Work};
 
-/// On the host: our callbacks for one call, and what CUPTI takes merely by being attached.
-const CALLBACKS: f64 = 300.0;
+/// On the host: what a traced call costs with the records off, as a share of a launch. Our callbacks are the smaller
+/// part. Once kernel records have been on, CUPTI adds about 500 ns to every launch for good.
+const CALLBACKS: f64 = 0.22;
+const USUAL_LAUNCH: f64 = 4000.0;
+/// What CUPTI takes merely by being attached.
 const ATTACHED_LAUNCH: f64 = 150.0;
 const ATTACHED_NODE: f64 = 200.0;
 /// On the device: a record, and a pair of events.
@@ -86,6 +89,7 @@ pub struct Prices {
     exposure: f64,
     op_durations: Mean<8192>,
     op_nanos: f64,
+    callbacks: f64,
     switch: Mean<16>,
 }
 
@@ -99,13 +103,14 @@ impl Default for Prices {
             nanos,
         };
         Self {
-            launch: host(25_000.0, [1000.0, 2000.0, 7000.0]),
+            launch: host(25_000.0, [700.0, 1200.0, 6000.0]),
             node: host(3000.0, [500.0, 900.0, 2500.0]),
             watched: vec![Default::default(); WATCHED_LAUNCHES].into(),
             prompt: Mean::default(),
             exposure: 1.0,
             op_durations: Mean::default(),
             op_nanos: 0.0,
+            callbacks: CALLBACKS * USUAL_LAUNCH,
             switch: Mean::default(),
         }
     }
@@ -115,7 +120,7 @@ impl Prices {
     /// Of a plain launch, or of a replay of this many nodes.
     #[inline]
     pub fn of(&self, nodes: Option<u32>) -> Price {
-        let (felt, callbacks) = (self.exposure, CALLBACKS * self.exposure);
+        let (felt, callbacks) = (self.exposure, self.callbacks * self.exposure);
         match nodes.map(f64::from) {
             None => Price {
                 callbacks,
@@ -177,6 +182,7 @@ impl Prices {
         self.node.revise(is_sampling);
         // Twice, since a host that holds the GPU up still gets ahead of it behind each long kernel.
         self.exposure = self.prompt.get().map_or(1.0, |share| (2.0 * share).min(1.0));
+        self.callbacks = CALLBACKS * self.launch.durations[0].get().unwrap_or(USUAL_LAUNCH).min(2.5 * USUAL_LAUNCH);
         self.op_nanos = self.op_durations.get().unwrap_or(0.0);
     }
 }

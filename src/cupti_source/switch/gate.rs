@@ -1,4 +1,4 @@
-//! Keeps the program's threads out of the driver for a moment. Only releases of CUPTI before 13.0 need it.
+//! Keeps the program's threads out of the driver for a moment, while CUPTI takes its lock and the driver's in the wrong order.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,6 +15,7 @@ static INSIDE: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
+    static IS_ALONE: Cell<bool> = const { Cell::new(false) };
 }
 
 #[inline]
@@ -31,10 +32,22 @@ pub fn enter() {
     }
 }
 
+/// For a call that no other may run beside. It cannot be put off, so it goes ahead if the others take too long.
+pub fn enter_alone() {
+    if DEPTH.replace(DEPTH.get() + 1) == 0 {
+        IS_ALONE.set(wait_until(LONGEST_SWITCH, || !IS_CLOSED.swap(true, SeqCst)));
+        INSIDE.fetch_add(1, SeqCst);
+        wait_until(10 * LONGEST_WAIT, || INSIDE.load(SeqCst) == 1);
+    }
+}
+
 #[inline]
 pub fn leave() {
     if DEPTH.replace(DEPTH.get().saturating_sub(1)) == 1 {
         INSIDE.fetch_sub(1, SeqCst);
+        if IS_ALONE.take() {
+            IS_CLOSED.store(false, SeqCst);
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use super::callbacks::Hooks;
 use super::error::SourceError;
 use super::health::{self, Health};
 use super::library::VERSION_13;
-use super::profiler::{activity, subscription};
+use super::profiler::activity;
 
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
 const WORK_RECORDS: [u32; 4] = [
@@ -186,11 +186,6 @@ impl Rules {
         let steps = if is_sticky { &[false, true, false][..] } else { &[on] };
         let result = steps.iter().try_for_each(|&on| set_kinds(hooks, on));
         // After a failure some may be on, which is what giving CUPTI up must assume.
-        // The driver's callback alone counts a launch, for two thirds of the price.
-        let hears_runtime = on || hooks.pacer.is_none() || hooks.catalog.needs_runtime_launches.load(Relaxed);
-        for &id in &hooks.catalog.runtime_launches {
-            subscription::set_ours(&hooks.cupti.functions, abi::CB_DOMAIN_RUNTIME_API, id, hears_runtime);
-        }
         State::advance(if on || result.is_err() { State::ON } else { 0 });
         drop(closed);
         result

@@ -1,8 +1,8 @@
 //! An unbiased total of an amount that is measured only now and then.
 //!
-//! Each launch that was not measured is charged the mean of earlier ones. A measured launch that stands for `weight`
-//! launches then corrects that by `weight - 1` times its own difference from the mean. Scaling alone would be unbiased
-//! too, but far noisier, since it would estimate the number of launches as well, which we know.
+//! A launch that was not measured is charged the mean of the latest ones that were. When the next window has shown how
+//! the mean moved, those launches are put halfway between the two. Windows fall at random, so that has no bias. Scaling
+//! a window by its weight would have none either, but is far noisier: it estimates the number of launches too.
 
 /// The mean follows about this many of the latest samples, or the latest window if that had more.
 const MEMORY: f64 = 8.0;
@@ -10,41 +10,39 @@ const MEMORY: f64 = 8.0;
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
     mean: f64,
-    /// Zero until there is a mean.
+    /// Zero while the mean is a guess.
     samples: f64,
-    /// The open window's sum and count. The mean stands still meanwhile, or it would hide the error that it made.
+    has_mean: bool,
+    /// The open window's sum and count.
     window: (f64, f64),
-    /// Not yet charged. Counters cannot go down, so what is below zero comes off later charges.
+    /// Launches that have been charged the present mean.
+    charged: f64,
+    /// Counters cannot go down, so what is below zero comes off later charges.
     owed: f64,
-    /// Launches from before there was a mean.
-    unpriced: f64,
 }
 
 impl Tally {
-    /// Starts from a guess, which the first sample replaces.
+    /// Starts from a guess, which the first samples replace.
     pub fn guessing(mean: Option<f64>) -> Self {
-        mean.map_or_else(Self::default, |mean| Self { mean, samples: f64::MIN_POSITIVE, ..Self::default() })
+        Self { mean: mean.unwrap_or(0.0), has_mean: mean.is_some(), ..Self::default() }
     }
 
+    /// After launches that could not be charged at all.
     pub fn unpriced(launches: u64) -> Self {
-        Self { unpriced: launches as f64, ..Self::default() }
+        Self { charged: launches as f64, ..Self::default() }
     }
 
     #[inline]
     pub fn mean(&self) -> Option<f64> {
-        (self.samples > 0.0).then_some(self.mean)
+        self.has_mean.then_some(self.mean)
     }
 
-    /// Returns what to charge beyond the amount itself.
+    /// Returns what to charge beyond the amount itself. With a weight above 1 it is part of a window.
     #[inline]
     pub fn measured(&mut self, amount: u64, weight: f32) -> u64 {
-        let amount = amount as f64;
-        if self.samples > 0.0 && weight > 1.0 {
-            self.owed += f64::from(weight - 1.0) * (amount - self.mean);
-            self.window = (self.window.0 + amount, self.window.1 + 1.0);
-        } else {
-            self.owed += std::mem::take(&mut self.unpriced) * amount;
-            self.learn(amount, 1.0);
+        self.window = (self.window.0 + amount as f64, self.window.1 + 1.0);
+        if weight <= 1.0 || !self.has_mean {
+            self.close_window();
         }
         self.pay()
     }
@@ -53,18 +51,19 @@ impl Tally {
     #[inline]
     pub fn unmeasured(&mut self) -> u64 {
         if self.window.1 > 0.0 {
-            let (sum, count) = std::mem::take(&mut self.window);
-            self.learn(sum / count, count);
+            self.close_window();
         }
-        self.unpriced += f64::from(self.samples == 0.0);
+        self.charged += 1.0;
         self.owed += self.mean;
         self.pay()
     }
 
     #[inline]
-    fn learn(&mut self, mean: f64, count: f64) {
-        self.mean += (mean - self.mean) * count / (self.samples + count);
-        self.samples = MEMORY.min(self.samples + count);
+    fn close_window(&mut self) {
+        let (sum, count) = std::mem::take(&mut self.window);
+        let moved = (sum / count - self.mean) * count / (self.samples + count);
+        self.owed += std::mem::take(&mut self.charged) * if self.samples > 0.0 { moved / 2.0 } else { moved };
+        (self.mean, self.samples, self.has_mean) = (self.mean + moved, MEMORY.min(self.samples + count), true);
     }
 
     #[inline]

@@ -14,9 +14,9 @@ pub const MILLISECOND: i64 = 1000 * MICROSECOND;
 pub const SECOND: i64 = 1000 * MILLISECOND;
 
 const LAUNCH: i64 = 4000;
-const CALLBACKS: i64 = 200;
+const CALLBACKS: i64 = 600;
 /// On the host and on the device.
-const LAUNCH_RECORD: [i64; 2] = [2200, 800];
+const LAUNCH_RECORD: [i64; 2] = [1800, 800];
 const NODE_RECORD: [i64; 2] = [1100, 450];
 const EVENT_PAIR: i64 = 3000;
 const SWITCH: i64 = 80 * MICROSECOND;

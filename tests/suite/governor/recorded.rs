@@ -33,9 +33,13 @@ fn play(budget: f64) -> Collected {
             _ => 0.0,
         };
         has_waited = call.kind == CallKind::Synchronize || (has_waited && !call.ran_work());
+        let variant = match ops.get(&call.correlation).map(|op| op.work) {
+            Some(Work::Kernel { shape, .. }) => shape.grid.iter().product(),
+            _ => 0,
+        };
         let correlation = CorrelationId(number as u32);
         let op = ops.get(&call.correlation).filter(|_| weight > 0.0).map(|op| Event::Op(Op { correlation, ..*op }));
-        for mut event in [Event::Call(Call { weight, correlation, ..*call })].into_iter().chain(op) {
+        for mut event in [Event::Call(Call { weight, variant, correlation, ..*call })].into_iter().chain(op) {
             event.shift(shift);
             governor.observe(&event);
             program.event(event);
