@@ -52,7 +52,8 @@ pub enum Event {
         time: Time,
         state: SourceState,
     },
-    /// A call made while paused, whose device work may be delivered all the same and is to be left out.
+    /// Records of a call may come although none were asked for. If the call itself follows, it overlapped a switch.
+    /// Otherwise it was made while paused, and they are to be left out.
     Muted {
         correlation: CorrelationId,
     },

@@ -198,10 +198,10 @@ impl Hooks {
                 Replayed { correlation, end, has_all_records, has_no_records, is_chosen: call.decision.is_chosen };
             self.graphs.replayed(call.executable, call.variant, replay);
         }
+        if function.kind.launches_work() && !has_no_records && (call.is_muted || !has_all_records) {
+            inbox.post(Event::Muted { correlation });
+        }
         if call.is_muted {
-            if function.kind.launches_work() && !has_no_records {
-                inbox.post(Event::Muted { correlation });
-            }
             return;
         }
         let (mut kernel, mut variant) = (NameId::UNKNOWN, call.variant);

@@ -74,6 +74,13 @@ impl Correlator {
         }
     }
 
+    /// Whether the call has nothing to wait for, and nothing to wait behind. Most have not, outside windows.
+    #[inline]
+    pub fn can_skip(&self, call: &Call) -> bool {
+        let is_unrecorded = call.weight == 0.0 && call.kind != CallKind::Graph;
+        is_unrecorded && self.queue.is_empty() && (self.aside.is_empty() || !self.aside.contains_key(&call.correlation))
+    }
+
     #[inline]
     pub fn push(&mut self, item: Item, time: Time) {
         self.queue.push_back(Waiting { item, since: time, delivered: self.now, muted: false });

@@ -154,6 +154,10 @@ impl Pipeline {
                 }
                 let scope = self.scopes.of_call(&call, &self.outputs.directory);
                 self.outputs.findings.expect(&call);
+                if self.correlator.can_skip(&call) {
+                    let mut item = Item::Launch(Launch { call: Some(call), scope, ..Launch::default() });
+                    return releaser(&mut self.traces, &mut self.outputs)(&mut item, false);
+                }
                 self.correlator.push_call(&call, scope);
             }
             Event::Op(op) => {

@@ -9,6 +9,8 @@ use super::LONGEST_SWITCH;
 
 /// For calls that are under way. One that takes longer is waiting for the GPU, perhaps for good.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(3);
+/// Long enough for a thread that has lost its core.
+const LONGEST_URGENT_WAIT: Duration = Duration::from_millis(100);
 
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 static INSIDE: AtomicU32 = AtomicU32::new(0);
@@ -37,7 +39,7 @@ pub fn enter_alone() {
     if DEPTH.replace(DEPTH.get() + 1) == 0 {
         IS_ALONE.set(wait_until(LONGEST_SWITCH, || !IS_CLOSED.swap(true, SeqCst)));
         INSIDE.fetch_add(1, SeqCst);
-        wait_until(10 * LONGEST_WAIT, || INSIDE.load(SeqCst) == 1);
+        wait_until(LONGEST_URGENT_WAIT, || INSIDE.load(SeqCst) == 1);
     }
 }
 
@@ -55,10 +57,11 @@ pub fn leave() {
 pub struct Closed(());
 
 /// `None` if some call did not return in time.
-pub fn close() -> Option<Closed> {
+pub fn close(is_urgent: bool) -> Option<Closed> {
     let own = u32::from(DEPTH.replace(DEPTH.get() + 1) > 0);
     IS_CLOSED.store(true, SeqCst);
-    Some(Closed(())).filter(|_| wait_until(LONGEST_WAIT, || INSIDE.load(SeqCst) <= own))
+    let longest = if is_urgent { LONGEST_URGENT_WAIT } else { LONGEST_WAIT };
+    Some(Closed(())).filter(|_| wait_until(longest, || INSIDE.load(SeqCst) <= own))
 }
 
 impl Drop for Closed {

@@ -32,7 +32,7 @@ const LONGEST_SWITCH: Duration = Duration::from_secs(1);
 
 static STATE: AtomicU32 = AtomicU32::new(0);
 static RULES: Mutex<Rules> =
-    Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: None });
+    Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: [None; 2] });
 /// Launches under way that must not lose their records.
 static PINS: AtomicU32 = AtomicU32::new(0);
 static SWITCHES: AtomicU64 = AtomicU64::new(0);
@@ -70,7 +70,8 @@ struct Rules {
     is_allowed: bool,
     is_frozen: bool,
     has_refused: bool,
-    retry_at: Option<Instant>,
+    /// For switching off, and on.
+    retry_at: [Option<Instant>; 2],
 }
 
 fn rules() -> MutexGuard<'static, Rules> {
@@ -80,7 +81,7 @@ fn rules() -> MutexGuard<'static, Rules> {
 /// For the control thread. Before CUPTI 13 records may stay on for now, and `settle` tries again.
 pub fn allow(hooks: &Hooks, is_allowed: bool) -> Result<(), SourceError> {
     let mut rules = rules();
-    (rules.is_allowed, rules.retry_at) = (is_allowed, None);
+    (rules.is_allowed, rules.retry_at) = (is_allowed, [None; 2]);
     rules.set(hooks, is_allowed)
 }
 
@@ -154,7 +155,7 @@ pub fn take_costs() -> (u64, u64) {
 impl Rules {
     fn steer(&mut self, hooks: &Hooks, on: bool) {
         let (began, before) = (Instant::now(), State::now());
-        if self.is_allowed && before.is_on() != on && self.retry_at.is_none_or(|at| at <= began) {
+        if self.is_allowed && before.is_on() != on && self.retry_at[usize::from(on)].is_none_or(|at| at <= began) {
             self.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
             SWITCHES.fetch_add((State::now() != before).into(), Relaxed);
             NANOS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
@@ -163,7 +164,7 @@ impl Rules {
 
     fn set(&mut self, hooks: &Hooks, on: bool) -> Result<(), SourceError> {
         let began = Instant::now();
-        if State::now().is_on() == on || self.retry_at.is_some_and(|at| began < at) {
+        if State::now().is_on() == on || self.retry_at[usize::from(on)].is_some_and(|at| began < at) {
             return Ok(());
         }
         if self.is_frozen {
@@ -173,10 +174,11 @@ impl Rules {
         // Before 13.0, switching off deadlocks with a launch on another thread, and waits for the GPU to be idle.
         let mut closed = None;
         if hooks.cupti.version < VERSION_13 {
-            closed = gate::close().filter(|_| on || idle::wait(hooks, self.is_allowed));
+            closed = gate::close(on && PINS.load(Acquire) > 0).filter(|_| on || idle::wait(hooks, self.is_allowed));
             if closed.is_none() {
                 let wasted = began.elapsed();
-                self.retry_at = Some(began + if wasted > gate::LONGEST_WAIT { wasted * BACKOFF } else { wasted * 2 });
+                self.retry_at[usize::from(on)] =
+                    Some(began + if wasted > gate::LONGEST_WAIT { wasted * BACKOFF } else { wasted * 2 });
                 return Ok(());
             }
         }

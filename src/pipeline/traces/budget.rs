@@ -31,7 +31,13 @@ pub struct Budget {
 impl Budget {
     pub fn new(spans_a_second: Option<u32>, now: Time) -> Self {
         let rate = spans_a_second.map(f64::from);
-        Self { rate, tokens: rate.map_or(0.0, capacity), unmeasured_tokens: 0.0, waiting_groups: 0, filled: now }
+        Self {
+            rate,
+            tokens: rate.map_or(0.0, capacity),
+            unmeasured_tokens: rate.unwrap_or(0.0) * FOR_UNMEASURED,
+            waiting_groups: 0,
+            filled: now,
+        }
     }
 
     pub fn refill(&mut self, now: Time) {

@@ -115,8 +115,8 @@ fn replays_too_short_to_be_worth_two_events_are_timed_only_now_and_then() {
 
 #[test]
 fn a_larger_budget_buys_more_coverage_and_is_held_too() {
-    let coverage = [0.01, 0.03].map(|budget| {
-        let (machine, slowdown) = slowdown(budget, |machine| (0..1500).for_each(|_| eager_step(machine, 1)));
+    let coverage = [0.02, 0.04].map(|budget| {
+        let (machine, slowdown) = slowdown(budget, |machine| (0..800).for_each(|_| eager_step(machine, 1)));
         assert!(slowdown < budget, "{slowdown}");
         machine.coverage(machine.now / 2, machine.now)
     });

@@ -69,6 +69,8 @@ fn a_replay_that_overlapped_a_switch_is_counted_once_and_whole() {
     replay(&mut program, 1, 1.0, &["a", "b", "a"]);
     replay(&mut program, 1, 0.0, &["a"]);
     program.weight = 0.0;
+    program.wait(200);
+    program.event(Event::Muted { correlation: CorrelationId(program.correlation + 1) });
     let late = program.launch_held("plain");
     program.wait_withholding(program.now, 400);
     program.undelivered.push(late);
