@@ -4,6 +4,7 @@
 //   launches   runtime and driver API records, for launches only
 //   graph      one record for each graph launch, in place of its nodes'
 //   callback   an empty callback on each runtime and driver launch
+//   once       with gpu and callback: the records go off for good at the 26th launch
 //   modules    an empty callback for each module that is loaded
 //   memory     records of allocations
 //   small      as gpu, with only the fields that cupti-otel reads: the user-defined records of CUPTI 13.3 and later
@@ -81,12 +82,25 @@ void finish() {
 
 bool wanted(const char *word) { return getenv("FLOOR") && strstr(getenv("FLOOR"), word); }
 
+void switch_work_records(bool on) {
+  for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
+    CHECK(on ? cuptiActivityEnable(kind) : cuptiActivityDisable(kind));
+}
+
+std::atomic<int> callbacks_until_off;
+
+void CUPTIAPI ignore(void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) {
+  // Twice, or 13.0 goes on tracing graphs.
+  if (callbacks_until_off.load(std::memory_order_relaxed) > 0 && --callbacks_until_off == 0)
+    for (bool on : {false, true, false}) switch_work_records(on);
+}
+
 }  // namespace
 
 extern "C" int InitializeInjection() {
   uint8_t yes = 1;
   size_t size = sizeof yes;
-  auto ignore = [](void *, CUpti_CallbackDomain, CUpti_CallbackId, const void *) {};
+  if (wanted("once")) callbacks_until_off = 101;
   if (wanted("small")) {
     CHECK(small_records::call("cuptiSubscribe_v2", &subscriber, +ignore, nullptr, nullptr));
     record_small();
@@ -97,9 +111,7 @@ extern "C" int InitializeInjection() {
       count(buffer, used, cuptiActivityGetNextRecord);
     }));
   }
-  if (wanted("gpu"))
-    for (auto kind : {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET})
-      CHECK(cuptiActivityEnable(kind));
+  if (wanted("gpu")) switch_work_records(true);
   if (wanted("graph")) CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_GRAPH_TRACE));
   if (wanted("memory")) CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_MEMORY2));
   if (wanted("modules"))

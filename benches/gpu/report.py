@@ -9,7 +9,7 @@ import stats
 from sink import Json
 from targets import error, judge, milliseconds, percent, worst_kernel_error
 
-BASELINES = ("untraced", "null-idle", "null-recording")
+BASELINES = ("untraced", "null-idle", "null-counting", "null-recording")
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
