@@ -8,6 +8,8 @@ use crate::event::{Call, CallKind, CorrelationId, Op, Time, Work};
 /// part. Once kernel records have been on, CUPTI adds about 500 ns to every launch for good.
 const CALLBACKS: f64 = 0.22;
 const USUAL_LAUNCH: f64 = 4000.0;
+/// High, since only sampling shows the real price. If that fits, everything is recorded again.
+const UNTRIED_RECORD: f64 = 2500.0;
 /// What CUPTI takes merely by being attached.
 const ATTACHED_LAUNCH: f64 = 150.0;
 const ATTACHED_NODE: f64 = 200.0;
@@ -60,6 +62,7 @@ struct HostPrice {
     least: f64,
     most: f64,
     nanos: f64,
+    is_measured: bool,
 }
 
 impl HostPrice {
@@ -75,6 +78,7 @@ impl HostPrice {
             self.durations[0] = Mean::default();
         } else if let [Some(unrecorded), Some(recorded)] = self.durations.map(Mean::get) {
             self.nanos = ((recorded - unrecorded) * INDIRECT_COSTS).clamp(self.least, self.most);
+            self.is_measured = true;
         }
     }
 }
@@ -90,6 +94,7 @@ pub struct Prices {
     op_durations: Mean<8192>,
     op_nanos: f64,
     callbacks: f64,
+    launch_record: f64,
     switch: Mean<16>,
 }
 
@@ -101,6 +106,7 @@ impl Default for Prices {
             least,
             most,
             nanos,
+            is_measured: false,
         };
         Self {
             launch: host(25_000.0, [700.0, 1200.0, 6000.0]),
@@ -111,6 +117,7 @@ impl Default for Prices {
             op_durations: Mean::default(),
             op_nanos: 0.0,
             callbacks: CALLBACKS * USUAL_LAUNCH,
+            launch_record: UNTRIED_RECORD,
             switch: Mean::default(),
         }
     }
@@ -125,7 +132,7 @@ impl Prices {
             None => Price {
                 callbacks,
                 attachment: ATTACHED_LAUNCH * felt,
-                records: self.launch.nanos * felt + LAUNCH_ON_DEVICE * (1.0 - felt),
+                records: self.launch_record * felt + LAUNCH_ON_DEVICE * (1.0 - felt),
                 events: 0.0,
                 device_nanos: self.op_nanos,
             },
@@ -182,7 +189,11 @@ impl Prices {
         self.node.revise(is_sampling);
         // Twice, since a host that holds the GPU up still gets ahead of it behind each long kernel.
         self.exposure = self.prompt.get().map_or(1.0, |share| (2.0 * share).min(1.0));
-        self.callbacks = CALLBACKS * self.launch.durations[0].get().unwrap_or(USUAL_LAUNCH).min(2.5 * USUAL_LAUNCH);
+        // Hosts differ threefold. Only while the GPU waits for it are a host's calls free of waits for the GPU.
+        let launch = self.launch.durations[0].get().filter(|_| self.exposure == 1.0);
+        self.callbacks = CALLBACKS * launch.unwrap_or(USUAL_LAUNCH).min(4.0 * USUAL_LAUNCH);
+        let is_untried = !self.launch.is_measured && self.exposure == 1.0;
+        self.launch_record = if is_untried { UNTRIED_RECORD } else { self.launch.nanos.max(self.callbacks) };
         self.op_nanos = self.op_durations.get().unwrap_or(0.0);
     }
 }
