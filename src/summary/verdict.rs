@@ -47,14 +47,15 @@ pub fn headline(summaries: &[Summary]) -> Option<String> {
         true => format!("the {} that was observed", duration(time.observed())),
         false => "the time".to_owned(),
     };
-    let costliest = merge(summaries).into_iter().map(|it| it.finding).find(|finding| finding.kind.is_idle_time());
     // Findings from calls alone also cost time that was not observed, so they are no share of what was.
-    let costliest = costliest
-        .filter(|it| time.unobserved < time.observed() || matches!(it.kind, Kind::IdleGap | Kind::LaunchBound));
-    let why = match costliest {
-        Some(finding) if finding.nanos >= time.idle / 2 => format!(", mostly {}", cause(&finding)),
-        Some(finding) if finding.nanos >= time.idle / 10 => format!(", partly {}", cause(&finding)),
-        _ => String::new(),
+    let is_share = |kind| time.unobserved < time.observed() || matches!(kind, Kind::IdleGap | Kind::LaunchBound);
+    let mut causes: Vec<Finding> = merge(summaries).into_iter().map(|merged| merged.finding).collect();
+    causes.retain(|it| it.kind.is_idle_time() && is_share(it.kind) && it.nanos >= time.idle / 10);
+    let why = match &causes[..] {
+        [] => String::new(),
+        [first, ..] if first.nanos >= time.idle / 2 => format!(", mostly {}", cause(first)),
+        [only] => format!(", partly {}", cause(only)),
+        [first, second, ..] => format!(", partly {} and partly {}", cause(first), cause(second)),
     };
     let idle = percent(time.idle, time.observed());
     Some(match summaries.iter().filter(|summary| !summary.time.is_empty()).count() {

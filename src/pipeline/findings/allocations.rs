@@ -18,10 +18,12 @@ pub struct Allocations {
     frees: u64,
     nanos: u64,
     latest: (Time, NameId, Place),
+    /// Until then, the idle time in these calls is part of a finding, and so no gap of its own.
+    churning_until: Time,
 }
 
 impl Allocations {
-    pub fn free(&mut self, call: &Call, scope: &Scope, device: &DeviceWatch) {
+    pub fn free(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch) {
         if self.latest.0 + SOON < call.start {
             (self.frees, self.nanos) = (0, 0);
         }
@@ -29,9 +31,10 @@ impl Allocations {
         // A free also waits for the GPU, which is no loss. Without device times the two cannot be told apart.
         self.nanos = self.nanos.saturating_add(device.idle_during(call).unwrap_or(0));
         self.latest = (call.end, call.function, Place::of(call, scope));
+        self.explain(call, device);
     }
 
-    pub fn allocate(&mut self, call: &Call, device: &DeviceWatch, shared: &mut Shared) {
+    pub fn allocate(&mut self, call: &Call, device: &mut DeviceWatch, shared: &mut Shared) {
         let (freed, function, place) = &self.latest;
         if self.frees == 0 || *freed + SOON < call.start {
             return;
@@ -41,6 +44,17 @@ impl Allocations {
         let occurrence =
             Occurrence::new(Kind::AllocationChurn, Subject::Function(*function), device.id, (call.start, call.end));
         let nanos = own.saturating_add(std::mem::take(&mut self.nanos));
+        let raised = shared.tallies.latest.len();
         shared.tallies.add(occurrence.costing(nanos).sized(call.bytes), place);
+        if shared.tallies.latest.len() > raised {
+            self.churning_until = call.end + SOON;
+        }
+        self.explain(call, device);
+    }
+
+    fn explain(&self, call: &Call, device: &mut DeviceWatch) {
+        if call.start < self.churning_until {
+            device.explain(call.start, call.end);
+        }
     }
 }

@@ -54,7 +54,7 @@ pub struct DeviceWatch {
     has_many_streams: bool,
     longest_kernel: u64,
     longest_gap: u64,
-    /// The time since the frontier that loading code accounts for.
+    /// The time since the frontier that other findings, or the warm-up, account for.
     explained: u64,
     pub request: LatestRequest,
     latest: Latest,

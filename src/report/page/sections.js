@@ -101,7 +101,8 @@ function showStalls() {
   const meanings = new Map(data.stalls.map(([reason, meaning, remedy]) => [reason, ` ${meaning}.${remedy && ` ${remedy}.`}`]));
   const sampled = ({ name, samples, stalls, lines }) => {
     const reason = (it) => [shareCell(it.samples, samples), [element("code", it.reason), element("span.quiet", meanings.get(it.reason))]];
-    const line = (it) => [shareCell(it.samples, samples), [element("code", it.place), element("span.quiet", ` ${it.stalls[0]?.reason ?? ""}`)]];
+    const brief = (place) => (place.startsWith(`${name}+`) ? place.slice(name.length) : place);
+    const line = (it) => [shareCell(it.samples, samples), [element("code", brief(it.place)), element("span.quiet", ` ${it.stalls[0]?.reason ?? ""}`)]];
     const matters = (it) => it.samples >= samples / 100;
     const tables = [table(["samples", "stall reason"], stalls.filter(matters).map(reason)), table(["samples", "line"], lines.map(line))];
     return element("div.sampled", element("h3", kernelLink(name), element("span.quiet", ` ${count(samples)} samples`)), element("div", tables));
