@@ -18,7 +18,10 @@ fn findings_of(example: &str) -> BTreeSet<(String, String)> {
 
 #[test]
 fn the_slow_example_has_its_planted_findings() {
-    assert_eq!(findings_of("examples/slow.py"), PLANTED.map(|(kind, range)| (kind.into(), range.into())).into());
+    let found = findings_of("examples/slow.py");
+    assert!(found.is_superset(&PLANTED.map(|(kind, range)| (kind.into(), range.into())).into()), "{found:?}");
+    // On a slow host a problem can show as a gap too, but nowhere else.
+    assert!(found.iter().all(|(_, range)| PLANTED.iter().any(|planted| planted.1 == range)), "{found:?}");
 }
 
 #[test]

@@ -10,9 +10,13 @@ mod governor;
 mod headers;
 #[cfg(feature = "cli")]
 mod live;
+#[cfg(feature = "cli")]
+mod page;
 mod pipeline;
 mod real_data;
 #[cfg(feature = "cli")]
 mod recordings;
+#[cfg(feature = "cli")]
+mod report;
 mod sampling;
 mod support;

@@ -1,5 +1,7 @@
 //! Servers, data and helpers that the tests share.
 
+#[cfg(feature = "cli")]
+pub mod browser;
 pub mod buffers;
 pub mod certificates;
 pub mod collected;
@@ -7,7 +9,6 @@ pub mod collector;
 #[cfg(feature = "cli")]
 pub mod conformance;
 pub mod export;
-#[allow(dead_code)]
 pub mod planted;
 pub mod port;
 pub mod pprof;

@@ -1,0 +1,310 @@
+//! `cupti-otel report` on recordings from a GPU, some of them altered.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use cupti_otel::internal::event::{Call, Event, Op, Work};
+use cupti_otel::internal::recording::{Recorder, Recording};
+use cupti_otel::internal::resource;
+use cupti_otel::internal::settings::Mode;
+use cupti_otel::internal::summary::findings::Kind;
+use cupti_otel::internal::summary::render::render;
+use prost::Message;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::real_data::{GPT2, TOUR};
+use crate::support::collected::{in_mode, replayed};
+use crate::support::planted::PLANTED;
+use crate::support::telemetry::labels;
+
+pub const SLOW: &str = "tests/data/slow.rec";
+pub const MENDED: &str = "tests/data/mended.rec";
+const RANKS: &str = "tests/data/ranks.rec";
+
+/// The exit status, and stdout followed by stderr.
+pub fn report(arguments: &[&str]) -> (i32, String) {
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_cupti-otel")).env_clear().arg("report").args(arguments).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+pub fn json(arguments: &[&str]) -> Value {
+    let (status, printed) = report(&[arguments, &["--json"]].concat());
+    assert_eq!(status, 0, "{printed}");
+    serde_json::Deserializer::from_str(&printed).into_iter().next().unwrap().unwrap()
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap()
+}
+
+fn sites(document: &Value) -> BTreeSet<(&str, &str)> {
+    items(&document["findings"])
+        .iter()
+        .map(|it| (it["kind"].as_str().unwrap(), it["range"].as_str().unwrap_or("-")))
+        .collect()
+}
+
+/// Appends the source's first process to `path`, with each event changed first.
+pub fn alter(source: &str, path: &Path, mut change: impl FnMut(&mut Event)) -> String {
+    let (mut recording, mut recorder) = (Recording::open(Path::new(source)).unwrap(), None);
+    let take = |mut event| {
+        change(&mut event);
+        match &event {
+            Event::Process(process) => recorder = Some(Recorder::append(path, process).unwrap()),
+            other => recorder.as_mut().unwrap().record(other).unwrap(),
+        }
+    };
+    recording.events(&recording.processes[0].clone(), take, |_| ()).unwrap();
+    path.to_str().unwrap().to_owned()
+}
+
+/// Scales the time of the kernels that have `part` in their names, and gives them another name.
+fn scale(part: &str, renamed: Option<&str>, factor: f64) -> impl FnMut(&mut Event) {
+    let mut chosen = Vec::new();
+    move |event| match event {
+        Event::Name { id, text } if text.contains(part) => {
+            chosen.push(*id);
+            *text = renamed.unwrap_or(text).into();
+        }
+        Event::Op(Op { start, end, work: Work::Kernel { name, .. }, .. }) if chosen.contains(name) => {
+            end.0 = start.0 + ((end.0 - start.0) as f64 * factor) as i64;
+        }
+        _ => {}
+    }
+}
+
+#[test]
+fn every_planted_problem_is_found_where_it_is_and_none_in_the_twin() {
+    assert_eq!(BTreeSet::from(PLANTED.map(|(kind, _)| kind)), BTreeSet::from(Kind::ALL.map(Kind::name)));
+    assert_eq!(sites(&json(&[SLOW])), BTreeSet::from(PLANTED));
+    assert_eq!(sites(&json(&[MENDED])), BTreeSet::new());
+    assert!(report(&[MENDED]).1.contains("No findings."));
+}
+
+#[test]
+fn the_report_the_summary_the_trace_and_the_metrics_agree() {
+    let (document, live) = (json(&[SLOW]), replayed(SLOW, &in_mode(Mode::Full)));
+    for (total, metric) in [
+        ("launches", "gpu.kernel.launches"),
+        ("kernel_seconds", "gpu.kernel.time"),
+        ("busy_seconds", "gpu.busy.time"),
+        ("copied_bytes", "gpu.memcpy.io"),
+    ] {
+        assert!((document["totals"][total].as_f64().unwrap() - live.metrics.total(metric)).abs() < 1e-9, "{total}");
+    }
+    let time = |part: &str| document["time"][part].as_f64().unwrap();
+    assert!(
+        (["compute", "communication", "copies", "idle", "unobserved"].map(time).iter().sum::<f64>() - time("wall"))
+            .abs()
+            < 1e-9
+    );
+
+    let counts = items(&document["findings"])
+        .iter()
+        .map(|it| (it["kind"].as_str().unwrap().to_owned(), it["count"].as_f64().unwrap()));
+    let counts: BTreeMap<String, f64> = counts.collect();
+    let mut on_trace = BTreeMap::new();
+    for event in live.spans.all.iter().flat_map(|span| &span.events).map(|event| labels(&event.attributes)) {
+        *on_trace.entry(event["gpu.finding.kind"].clone()).or_default() +=
+            event["gpu.finding.count"].parse::<f64>().unwrap();
+    }
+    assert_eq!((&on_trace, &live.metrics.by("gpu.findings", "gpu.finding.kind")), (&counts, &counts));
+
+    let top = |text: &str| text.lines().skip(1).take(18).collect::<Vec<_>>().join("\n");
+    let summary = top(&render(&[live.summary]));
+    assert_eq!(summary, top(&report(&[SLOW]).1));
+    assert!(summary.lines().next().unwrap().ends_with("in augment and partly waiting for load_batch."), "{summary}");
+}
+
+#[test]
+fn a_guard_that_fails_makes_the_status_1() {
+    for guard in [
+        ["--max-kernel", "50ms"],
+        ["--max-gap", "20ms"],
+        ["--max-idle", "10%"],
+        ["--fail-on", "late_load,idle_gap"],
+        ["--fail-on", "any"],
+    ] {
+        let (status, printed) = report(&[&[SLOW], &guard[..]].concat());
+        assert!(status == 1 && printed.contains(&format!("FAILED  {}", guard[0])), "{printed}");
+        assert_eq!(report(&[&[MENDED], &guard[..]].concat()).0, 0, "{guard:?}");
+    }
+}
+
+#[test]
+fn a_guard_fails_when_nothing_was_timed() {
+    let folder = TempDir::new().unwrap();
+    let untimed = alter(MENDED, &folder.path().join("untimed.rec"), |event| match event {
+        Event::Call(Call { weight, .. }) => *weight = 0.0,
+        Event::Op(_) => *event = Event::BackwardEnd { thread: Default::default() },
+        _ => {}
+    });
+    let (status, printed) = report(&[&untimed, "--max-gap", "1s"]);
+    assert!(status == 1 && printed.contains("no GPU work was timed"), "{printed}");
+}
+
+#[test]
+fn thresholds_come_from_the_settings_file() {
+    let folder = TempDir::new().unwrap();
+    let config = folder.path().join("settings.yaml");
+    fs::write(&config, "long_kernel: 5ms\n").unwrap();
+    let document = json(&[MENDED, "--config", config.to_str().unwrap()]);
+    assert_eq!(sites(&document), BTreeSet::from([("long_kernel", "step > similarity")]));
+}
+
+#[test]
+fn a_baseline_shows_which_kernels_changed() {
+    let folder = TempDir::new().unwrap();
+    let (mut slower, mut faster) = (scale("SoftMaxForward", None, 1.5), scale("SoftMaxBackward", None, 0.5));
+    let changed = alter(GPT2, &folder.path().join("changed.rec"), |event| (slower(event), faster(event)).0);
+    let document = json(&[&changed, "--baseline", GPT2]);
+    let changes = items(&document["baseline"]).iter().filter(|it| it["change"] != "same");
+    let changes: BTreeSet<_> = changes
+        .map(|it| (it["name"].as_str().unwrap().split('<').next().unwrap(), it["change"].as_str().unwrap()))
+        .collect();
+    assert!(
+        changes.contains(&("cunn_SoftMaxForward", "slower")) && changes.contains(&("cunn_SoftMaxBackward", "faster"))
+    );
+    assert!(changes.iter().all(|(name, _)| name.contains("SoftMax")), "{changes:?}");
+    let (status, printed) = report(&[&changed, "--baseline", GPT2, "--max-slowdown", "40%"]);
+    assert!(status == 1 && printed.contains("+50% slower") && printed.contains("-50% faster"), "{printed}");
+    assert_eq!(report(&[&changed, "--baseline", GPT2, "--max-slowdown", "60%"]).0, 0);
+    // The slow example's worst kernels are not in its twin at all.
+    let (status, printed) = report(&[SLOW, "--baseline", MENDED, "--max-slowdown", "50%"]);
+    assert!(status == 1 && printed.contains("the sum of all kernels is"), "{printed}");
+}
+
+#[test]
+fn the_rank_with_more_work_is_the_straggler() {
+    let (document, (_, printed)) = (json(&[RANKS]), report(&[RANKS]));
+    assert_eq!(document["straggler"]["rank"], 1);
+    // Gloo's own threads make the copies, while the range is on the main thread.
+    assert_eq!(document["findings"][0]["range"], "all_reduce");
+    assert!(
+        (0..3).all(|rank| printed.lines().any(|line| line.contains('%') && line.ends_with(&format!("rank {rank}")))),
+        "{printed}"
+    );
+}
+
+#[test]
+fn with_collectives_the_straggler_is_the_rank_that_waits_least_in_them() {
+    let straggler = |factors: [f64; 3]| {
+        let folder = TempDir::new().unwrap();
+        let path = folder.path().join("job.rec");
+        for (rank, factor) in (0..).zip(factors) {
+            let mut collectives = scale("bf16_128x128_tn", Some("ncclDevKernel_AllReduce_Sum_f32_RING_LL"), factor);
+            alter(GPT2, &path, |event| match event {
+                Event::Process(process) => process.resource.push(("gpu.job.rank".into(), resource::Value::Int(rank))),
+                other => collectives(other),
+            });
+        }
+        let document = json(&[path.to_str().unwrap()]);
+        assert!(document["time"]["communication"].as_f64().unwrap() > 0.1);
+        document["straggler"]["rank"].as_i64()
+    };
+    assert_eq!([straggler([1.0, 0.9, 0.1]), straggler([1.0, 0.9, 0.95])], [Some(2), None]);
+}
+
+#[test]
+fn bad_input_is_named_and_no_recording_is_overwritten() {
+    let folder = TempDir::new().unwrap();
+    let copy = alter(TOUR, &folder.path().join("tour.rec"), |_| ());
+    let before = fs::read(&copy).unwrap();
+    for (arguments, status, cause) in [
+        (&["missing.rec"][..], 1, "missing.rec cannot be read"),
+        (&["Cargo.toml"], 1, "is not a cupti-otel recording"),
+        (&[TOUR, "--baseline", "missing.rec"], 1, "missing.rec cannot be read"),
+        (&[TOUR, "--max-idle", "0.2"], 2, "such as 20%"),
+        (&[TOUR, "--max-slowdown", "5%"], 2, "--baseline"),
+        (&[TOUR, "--fail-on", "idle"], 2, "idle_gap"),
+        (&[TOUR, "--html", "missing/page.html"], 1, "missing/page.html cannot be written"),
+        (&[&copy, "--html", &copy], 1, "is a recording"),
+        (&[TOUR, "--perfetto", &copy], 1, "is a recording"),
+    ] {
+        let (found, printed) = report(arguments);
+        assert!(found == status && printed.contains(cause), "{arguments:?}: {found}, {printed}");
+    }
+    assert_eq!(fs::read(&copy).unwrap(), before);
+
+    fs::write(&copy, &fs::read(SLOW).unwrap()[..60_000]).unwrap();
+    assert!(json(&[&copy])["warnings"].to_string().contains("is cut off"));
+}
+
+#[test]
+fn frames_that_are_lost_from_a_recording_are_not_idle_time() {
+    let folder = TempDir::new().unwrap();
+    let (path, mut bytes) = (folder.path().join("damaged.rec"), fs::read(SLOW).unwrap());
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    let (whole, damaged) = (json(&[SLOW]), json(&[path.to_str().unwrap()]));
+    assert!(
+        damaged["time"]["unobserved"].as_f64() > Some(0.1) && damaged["warnings"].to_string().contains("lacks 1 of")
+    );
+    assert!(damaged["time"]["longest_gap"].as_f64() <= whole["time"]["longest_gap"].as_f64());
+}
+
+#[test]
+fn names_cannot_steer_the_terminal() {
+    let folder = TempDir::new().unwrap();
+    let hostile = alter(SLOW, &folder.path().join("hostile.rec"), |event| match event {
+        Event::Name { text, .. } => *text = "\x1b[2J\u{9b}0m\u{202e}".into(),
+        Event::RangeStart(range) => range.name = "\x1b]0;title\x07".into(),
+        _ => {}
+    });
+    for form in [&["--baseline", MENDED][..], &["--json"]] {
+        let (status, printed) = report(&[&[hostile.as_str()], form].concat());
+        assert!(
+            status == 0 && printed.contains("[2J") && !printed.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']),
+            "{printed}"
+        );
+    }
+}
+
+/// Of `perfetto_trace.proto`.
+#[derive(Message)]
+struct Trace {
+    #[prost(message, repeated, tag = "1")]
+    packets: Vec<Packet>,
+}
+
+#[derive(Message)]
+struct Packet {
+    #[prost(uint64, tag = "8")]
+    timestamp: u64,
+    #[prost(message, optional, tag = "11")]
+    event: Option<TrackEvent>,
+}
+
+#[derive(Message)]
+struct TrackEvent {
+    #[prost(uint32, tag = "9")]
+    kind: u32,
+    #[prost(uint64, tag = "11")]
+    track: u64,
+    #[prost(fixed64, repeated, tag = "47")]
+    flows: Vec<u64>,
+}
+
+#[test]
+fn perfetto_gets_every_slice_in_order_and_a_flow_from_each_launch() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("tour.pftrace");
+    let findings = items(&json(&[TOUR, "--perfetto", path.to_str().unwrap()])["findings"]).len();
+    let (mut latest, mut flows, mut slices) = (BTreeMap::new(), BTreeMap::<u64, usize>::new(), 0);
+    for packet in Trace::decode(&*fs::read(path).unwrap()).unwrap().packets {
+        let Some(event) = packet.event else { continue };
+        let (time, kind) = latest.insert(event.track, (packet.timestamp, event.kind)).unwrap_or((0, 2));
+        assert!(time <= packet.timestamp && kind + event.kind == 3, "begins and ends take turns");
+        event.flows.iter().for_each(|&flow| *flows.entry(flow).or_default() += 1);
+        slices += usize::from(event.kind == 1);
+    }
+    let live = replayed(TOUR, &in_mode(Mode::Full));
+    let ops = ["kernel", "memcpy", "memset"].map(|kind| live.spans.of(kind).len()).iter().sum::<usize>();
+    assert_eq!(slices, live.summary.records.seen as usize + findings);
+    assert_eq!(flows.values().map(|ends| ends - 1).sum::<usize>(), ops);
+}
