@@ -10,7 +10,7 @@ use crate::event::{Address, CallGraph, DeviceCall, DeviceFunction, Frame, Instru
 
 /// Of what is kept of the cubins. Past it, unloaded modules go first, and then those not sampled for longest.
 const MOST_BYTES: usize = 64 << 20;
-const MOST_RESOLVED: usize = 1 << 15;
+const MOST_RESOLVED: usize = 1 << 16;
 const MOST_FRAMES: usize = 32;
 const MOST_CALLS_IN_A_GRAPH: usize = 4096;
 

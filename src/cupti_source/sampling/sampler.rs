@@ -22,7 +22,7 @@ use crate::guest::{log, os};
 use crate::profile::text::refusal;
 
 const TICK: Duration = Duration::from_millis(100);
-const DRAIN_INTERVAL: Duration = Duration::from_millis(500);
+const DRAIN_INTERVAL: Duration = Duration::from_secs(1);
 /// For a sample to be decoded by CUPTI's own thread.
 const LATENESS: Duration = Duration::from_millis(2 * DECODE_EVERY_MS as u64 + 40);
 /// Enabling is safe under load. It waits only so that no launch comes between it and its configuration.
