@@ -1,11 +1,12 @@
 //! Follows one device: splits its time, gives each idle gap a cause, and looks at each kernel and copy.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Shared;
 use super::request::LatestRequest;
 use super::stretch::Stretch;
-use super::tallies::{Occurrence, Place, Subject};
+use super::tallies::{Occurrence, Place, Subject, enclosing};
 use crate::event::{Call, CallKind, DeviceId, Direction, NameId, Op, Shape, Time, Timing, Work};
 use crate::pipeline::breakdown::Breakdown;
 use crate::pipeline::directory::Directory;
@@ -54,8 +55,10 @@ pub struct DeviceWatch {
     has_many_streams: bool,
     longest_kernel: u64,
     longest_gap: u64,
-    /// The time since the frontier that other findings, or the warm-up, account for.
+    /// The time since the frontier that loads and churn account for.
     explained: u64,
+    /// The warm-up has loaded code since the last launch.
+    pub is_starting: bool,
     pub request: LatestRequest,
     latest: Latest,
     latest_kernel: NameId,
@@ -124,7 +127,7 @@ impl DeviceWatch {
             }
             _ => self.stretch.interrupt(),
         }
-        (self.explained, self.latest) = (0, Latest::Work);
+        (self.explained, self.is_starting, self.latest) = (0, false, Latest::Work);
         self.request.follow(scope);
         if let Some(call) = call.filter(|call| call.kind == CallKind::Memcpy) {
             self.note_copy(call, launch, shared.limits.small_copy, directory);
@@ -190,6 +193,11 @@ impl DeviceWatch {
             Some(call) if call.end.nanos_since(self.frontier) < gap / 2 => (Subject::Queue, Place::of_launch(launch)),
             _ => shared.host.blame(self.frontier, start, Place::of_launch(launch)),
         };
+        // Starting up is no problem, but other work that the program has named may be one.
+        let is_around_launch = |range| enclosing(launch.scope.range.as_ref()).any(|it| Rc::ptr_eq(it, range));
+        if self.is_starting && (subject != Subject::None || place.scope.range.as_ref().is_none_or(is_around_launch)) {
+            return;
+        }
         if subject != Subject::None || place.scope.range.is_some() || !self.request.is_over(&launch.scope) {
             // Where nothing is known of the gap itself, the launch that ended it is a lead.
             let next = launch.call.as_ref().filter(|_| subject == Subject::None && place.scope.range.is_none());

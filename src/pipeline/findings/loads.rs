@@ -94,7 +94,8 @@ impl Loads {
         }
         if !self.is_warm || is_samplers {
             self.launches = 0;
-            return device.explain(Time(0), Time::MAX);
+            device.is_starting = true;
+            return device.explain(call.start, call.end);
         }
         // A compiler runs before an explicit load and calls no CUDA, so the silence before the call is its time.
         let silent_since = scope.range.iter().map(|range| range.start).fold(shared.host.accounted_until, Time::max);

@@ -341,6 +341,12 @@ fn a_load_is_late_only_after_the_warm_up_and_its_compilation_is_no_other_gap() {
         })
     };
     assert_nothing(&after(150));
+    let cold = run(|program| {
+        program.compute(10);
+        program.within("load_batch", |program| program.spend(300_000));
+        compile(program);
+    });
+    assert_eq!(found(&cold), ["idle_gap 1× at load_batch"]);
     assert_eq!(
         (found(&after(250)), after(250).summary.findings[0].nanos / MS),
         (vec!["late_load 1× at rare path".into()], 201)
