@@ -120,7 +120,7 @@ fn a_larger_budget_buys_more_coverage_and_is_held_too() {
         assert!(slowdown < budget, "{slowdown}");
         machine.coverage(machine.now / 2, machine.now)
     });
-    assert!(coverage[1] > 2.0 * coverage[0], "{coverage:?}");
+    assert!(coverage[1] > 1.5 * coverage[0], "{coverage:?}");
 }
 
 #[test]

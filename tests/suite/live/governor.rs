@@ -11,10 +11,10 @@ fn restless(scenario: &str) -> impl Iterator<Item = Outcome> {
 
 #[test]
 fn counts_and_bytes_stay_exact_while_four_threads_capture_update_and_destroy_graphs() {
-    for outcome in restless("graph_churn") {
+    for (outcome, cuda) in restless("graph_churn").zip(Cuda::RELEASES) {
         let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);
         let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
-        assert_eq!(launches, counts(&[("first", 14_400.0), ("plain", 4801.0)]));
+        assert_eq!(launches, counts(&[("first", 14_400.0), ("plain", 4801.0)]), "{cuda:?}, {coverage:?}");
         let bytes = metrics.by("gpu.memcpy.io", "gpu.memcpy.direction");
         assert_eq!(bytes, counts(&[("device_to_device", 38_400.0), ("host_to_device", 19_200.0)]));
         assert!(coverage.costs.switches > 100 && coverage.counted > 0 && coverage.estimated > 0, "{coverage:?}");
