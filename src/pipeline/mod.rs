@@ -113,7 +113,7 @@ impl Pipeline {
             profiles: Profiles::new(settings, &resource, process.start),
             outputs: Outputs {
                 directory: Directory::default(),
-                estimator: Estimator::default(),
+                estimator: Estimator::new(settings.pipeline.mode),
                 estimate: Estimate::default(),
                 metrics: Metrics::new(&settings.pipeline, resource, process.start),
                 findings: Findings::new(&settings.pipeline.findings, process.start),

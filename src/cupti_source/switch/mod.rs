@@ -27,6 +27,8 @@ const WORK_RECORDS: [u32; 4] = [
 ];
 /// After a switch that had to be given up, none is tried for this many times as long as that took.
 const BACKOFF: u32 = 100;
+/// Switching on is tried again sooner, since a new graph cannot be counted until it has been recorded.
+const BACKOFF_WHEN_OFF: u32 = 10;
 /// How long the program's threads wait for a switch that is stuck inside CUPTI.
 const LONGEST_SWITCH: Duration = Duration::from_secs(1);
 
@@ -176,9 +178,9 @@ impl Rules {
         if hooks.cupti.version < VERSION_13 {
             closed = gate::close(on && PINS.load(Acquire) > 0).filter(|_| on || idle::wait(hooks, self.is_allowed));
             if closed.is_none() {
-                let wasted = began.elapsed();
+                let (wasted, backoff) = (began.elapsed(), if on { BACKOFF_WHEN_OFF } else { BACKOFF });
                 self.retry_at[usize::from(on)] =
-                    Some(began + if wasted > gate::LONGEST_WAIT { wasted * BACKOFF } else { wasted * 2 });
+                    Some(began + if wasted > gate::LONGEST_WAIT { wasted * backoff } else { wasted * 2 });
                 return Ok(());
             }
         }

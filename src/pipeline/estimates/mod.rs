@@ -11,6 +11,7 @@ use self::tally::Tally;
 use super::directory::{Directory, ShortId};
 use super::item::Launch;
 use crate::event::{Call, CallKind, Direction, Op, Timing, Work};
+use crate::settings::Mode;
 
 /// Past this, a kernel's launches share one mean whatever their size.
 const MOST_CLASSES: usize = 1 << 14;
@@ -94,19 +95,27 @@ impl Estimate {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Class(u64);
 
-#[derive(Default)]
 pub struct Estimator {
+    mode: Mode,
     places: HashMap<Class, usize>,
     tallies: Vec<Tally>,
     pub graphs: Graphs,
 }
 
 impl Estimator {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, places: HashMap::default(), tallies: Vec::new(), graphs: Graphs::default() }
+    }
+
     /// Returns how many records it took out of the launch.
     #[inline]
     pub fn assess(&mut self, launch: &mut Launch, directory: &mut Directory, estimate: &mut Estimate) -> usize {
         estimate.parts.clear();
         (estimate.basis, estimate.is_unseen) = (Basis::Measured, false);
+        // Under `full` only a pause overwrites a replay, and every record is to become a span, if only one with no length.
+        if self.mode == Mode::Full && std::mem::take(&mut launch.is_overwritten) {
+            launch.ops.iter_mut().for_each(|op| op.timing = Timing::None);
+        }
         match &launch.call {
             Some(call) if call.ran_work() && call.kind == CallKind::Graph => {
                 let is_unseen = launch.unrecorded().is_some();

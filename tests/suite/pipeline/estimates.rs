@@ -110,6 +110,18 @@ fn an_overwritten_replay_tells_its_nodes_and_not_their_times() {
 }
 
 #[test]
+fn under_full_an_overwritten_replays_nodes_have_spans_with_no_times() {
+    let mut program = Program::full();
+    define(&mut program, 1, 0, false);
+    replay(&mut program, 1, 1.0, &["a", "b"]);
+    program.event(Event::Overwritten { correlation: CorrelationId(program.correlation) });
+    let collected = program.finish();
+    let kernels = collected.spans.of("kernel");
+    assert_eq!((kernels.len(), collected.metrics.total("gpu.kernel.launches")), (2, 2.0));
+    assert!(kernels.iter().all(|kernel| kernel.attribute("gpu.timing.source").unwrap() == "none"));
+}
+
+#[test]
 fn a_long_wait_for_unrecorded_work_is_a_stall() {
     let mut program = Program::auto();
     program.weight = 0.0;
