@@ -28,6 +28,8 @@ enum { ILLEGAL_ADDRESS = 700 };
 Kernel *stand_in_kernel(const char *name, uint64_t nanos);
 /* `cudaLaunchKernel` of one thread on the default stream. */
 int stand_in_launch(Kernel *kernel);
+/* Such a launch's four callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
+void stand_in_pretend_launch(Kernel *kernel);
 
 /* The kernel's records get these times. */
 void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end);

@@ -84,6 +84,22 @@ int leave(const Call *call, int result) {
   return result;
 }
 
+void stand_in_pretend_launch(Kernel *kernel) {
+  const uint64_t arguments[] = {WORD(kernel), 1 | 1ull << 32, 1};
+  const int result = 0;
+  CallbackData data = {ENTER, NULL, arguments, &result, kernel->symbol, current_context, current_context->id,
+                       NULL, next_correlation++};
+  deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
+  deliver(DRIVER, ID_cuLaunchKernel, &data);
+  if (kind_is_enabled[KERNEL]) {
+    correlation = data.correlation;
+    submit((Work){KERNEL, kernel, {1, 1, 1}, {1, 1, 1}, .shared_bytes = 0}, NULL);
+  }
+  data.site = EXIT;
+  deliver(DRIVER, ID_cuLaunchKernel, &data);
+  deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
+}
+
 void announce_resource(uint32_t id, const void *descriptor) {
   struct { Context *context; void *handle; const void *descriptor; } data = {current_context, NULL, descriptor};
   deliver(RESOURCE, id, &data);

@@ -1,0 +1,74 @@
+/* Times a launch's four callbacks, and the other threads' work for it. It prints both in nanoseconds.
+ *
+ * `callbacks warm` launches as fast as a GPU takes launches. `callbacks cold` first runs through more code and data
+ * than a core's caches hold, as a framework does between two kernels. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "../tests/stand_in/stand_in.h"
+
+enum { KERNELS = 24, STEP = 144, LINE = 64, PAGE = 4096, DATA = 16 << 20, LAUNCH_NANOS = 3000, MOST_LAUNCHES = 1 << 21 };
+static const double WARM_UP_NANOS = 0.7e9, MEASURED_NANOS = 1.5e9;
+
+static volatile char data[DATA];
+static double samples[MOST_LAUNCHES];
+
+static double nanos(clockid_t clock) {
+  struct timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * 1e9 + time.tv_nsec;
+}
+
+static double other_threads_nanos(void) { return nanos(CLOCK_PROCESS_CPUTIME_ID) - nanos(CLOCK_THREAD_CPUTIME_ID); }
+
+static void be_a_framework(void) {
+  /* Each jump lands on the next line, so these 1.5 MiB also fill the branch predictor. */
+#ifdef __x86_64__
+  __asm__ volatile(".rept 24576\n jmp 1f\n .balign 64\n1:\n .endr");
+#else
+  __asm__ volatile(".rept 24576\n b 1f\n .balign 64\n1:\n .endr");
+#endif
+  for (size_t page = 0; page < DATA / PAGE; page++) data[page * PAGE + page * LINE % PAGE]++;
+}
+
+static int ascending(const void *left, const void *right) {
+  return (*(const double *)left > *(const double *)right) - (*(const double *)left < *(const double *)right);
+}
+
+/* Returns how many launches it made. */
+static size_t launch_for(double duration, Kernel **kernels, int is_cold) {
+  size_t count = 0;
+  for (double end = nanos(CLOCK_MONOTONIC) + duration, now = 0; now < end && count < MOST_LAUNCHES; count++) {
+    if (count % STEP == 0) cudaDeviceSynchronize();
+    if (is_cold) be_a_framework();
+    /* The first reading warms the clock itself. */
+    while (nanos(CLOCK_MONOTONIC) < now + LAUNCH_NANOS) {}
+    double began = nanos(CLOCK_MONOTONIC);
+    stand_in_pretend_launch(kernels[count % KERNELS]);
+    now = nanos(CLOCK_MONOTONIC);
+    samples[count] = now - began;
+  }
+  return count;
+}
+
+int main(int count, char **arguments) {
+  int is_cold = count > 1 && !strcmp(arguments[1], "cold");
+  Kernel *kernels[KERNELS];
+  for (int index = 0; index < KERNELS; index++) {
+    char name[32];
+    snprintf(name, sizeof name, "kernel_%d", index);
+    if (stand_in_launch(kernels[index] = stand_in_kernel(name, 2000))) return 1;
+  }
+  launch_for(WARM_UP_NANOS, kernels, is_cold);
+  double before = other_threads_nanos();
+  size_t launches = launch_for(MEASURED_NANOS, kernels, is_cold);
+  double others = other_threads_nanos() - before, sum = 0;
+  /* The slowest hundredth lost their core, or switched the records. */
+  qsort(samples, launches, sizeof *samples, ascending);
+  size_t kept = launches * 99 / 100;
+  for (size_t index = 0; index < kept; index++) sum += samples[index];
+  printf("%f %f\n", sum / kept, others / launches);
+  return 0;
+}
