@@ -61,7 +61,8 @@ int main(int count, char **arguments) {
     snprintf(name, sizeof name, "kernel_%d", index);
     if (stand_in_launch(kernels[index] = stand_in_kernel(name, 2000))) return 1;
   }
-  launch_for(WARM_UP_NANOS, kernels, is_cold);
+  /* Fast, so that the first launches, which are all recorded, are soon over. */
+  launch_for(WARM_UP_NANOS, kernels, 0);
   double before = other_threads_nanos();
   size_t launches = launch_for(MEASURED_NANOS, kernels, is_cold);
   double others = other_threads_nanos() - before, sum = 0;

@@ -6,12 +6,13 @@
 mod sampling;
 
 use std::ops::{Add, Sub};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use opentelemetry::trace::SpanContext;
 use serde::{Deserialize, Serialize};
 
 pub use self::sampling::*;
+use crate::guest::os;
 use crate::ledger::DropReason;
 use crate::resource;
 
@@ -151,8 +152,9 @@ pub struct Time(pub i64);
 impl Time {
     pub const MAX: Self = Self(i64::MAX);
 
+    #[inline]
     pub fn now() -> Self {
-        Self::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+        Self(os::wall_clock())
     }
 
     /// Zero if `earlier` is later.
@@ -362,13 +364,17 @@ pub struct Call {
     pub module_bytes: u32,
     /// It added a node to a graph under capture, and ran nothing.
     pub captured: bool,
-    /// 0 if the records were off. In a window, how many such calls it stands for. Otherwise 1.
+    /// 0 if the records were off, and 1 while everything is recorded. In a window, how many such calls it stands for.
+    /// Otherwise `SINGLED_OUT`.
     pub weight: f32,
     pub parent: Option<Parent>,
     pub step: StepId,
 }
 
 impl Call {
+    /// The weight of a call that was recorded for a reason of its own, and so says nothing of those that were not.
+    pub const SINGLED_OUT: f32 = 0.5;
+
     /// Whether it put work on the device.
     pub fn ran_work(&self) -> bool {
         self.kind.launches_work() && !self.captured && self.error.is_none()

@@ -5,7 +5,7 @@
 
 use std::alloc::{self, Layout};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::ArrayQueue;
 
@@ -35,6 +35,7 @@ pub struct Buffers {
     vacant: ArrayQueue<usize>,
     spare: ArrayQueue<usize>,
     filled: ArrayQueue<(usize, usize)>,
+    has_reader: AtomicBool,
     /// Records emptied out undecoded.
     pub lost: AtomicU64,
 }
@@ -49,6 +50,7 @@ impl Buffers {
             vacant: ArrayQueue::new(SLOTS),
             spare: ArrayQueue::new(SLOTS),
             filled: ArrayQueue::new(MOST_BACKLOG_BYTES / buffer_bytes),
+            has_reader: AtomicBool::new(true),
             lost: AtomicU64::new(0),
         };
         buffers.restock();
@@ -74,7 +76,15 @@ impl Buffers {
         if let Err(filled) = queued {
             self.empty(filled, |records| _ = self.lost.fetch_add(count_records(records) as u64, Relaxed));
         }
+        if !self.has_reader.load(Relaxed) {
+            self.read_next(|_| ());
+        }
         true
+    }
+
+    /// Nothing will be read any more, so buffers are emptied as they come back.
+    pub fn abandon(&self) {
+        self.has_reader.store(false, Relaxed);
     }
 
     /// Shows `read` the oldest returned buffer. False if there is none.
@@ -143,6 +153,16 @@ mod tests {
         buffers.take_back(memory, 16, |_| 0);
         assert_eq!(buffers.oldest_loan(), Time::MAX);
         assert!(buffers.read_next(|records| assert_eq!(records.len(), 16)));
+    }
+
+    #[test]
+    fn with_no_reader_nothing_piles_up() {
+        let buffers = Buffers::new(4096);
+        buffers.abandon();
+        for _ in 0..100 {
+            buffers.take_back(buffers.lend().unwrap().0, 8, |_| 1);
+        }
+        assert_eq!((buffers.waiting(), buffers.used_slots().len()), (0, LEAST_SPARE));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::abi::{self, CallbackData, Context, ModuleData, ResourceData};
 use super::buffers::Buffers;
 use super::calls::during_call;
-use super::catalog::{Catalog, Role};
+use super::catalog::{Catalog, Function, Role};
 use super::cuda::{Cuda, Handle};
 use super::error::CuptiError;
 use super::graphs::Graphs;
@@ -21,7 +21,7 @@ use super::replay_timer::ReplayTimer;
 use super::sampling::Sampling;
 use super::switch::{gate, idle};
 use super::waits::Waits;
-use crate::event::Event;
+use crate::event::{CallKind, Event};
 
 /// CUPTI keeps a copy of each module that it tells of, and PyTorch loads some 200 MiB of them.
 const MOST_MODULE_BYTES: u64 = 12 << 20;
@@ -66,9 +66,7 @@ pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data:
         unsafe {
             match domain {
                 abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => hooks.on_call((domain, id), &*data.cast()),
-                abi::CB_DOMAIN_RESOURCE => hooks.on_resource(id, &*data.cast()),
-                abi::CB_DOMAIN_STATE if id == abi::CBID_STATE_FATAL_ERROR => on_fatal_error(&*data.cast()),
-                _ => None,
+                _ => hooks.on_notice(domain, id, data),
             }
         }
     });
@@ -123,15 +121,46 @@ impl Hooks {
         }
     }
 
-    #[inline]
+    /// A framework leaves the caches cold between launches, so a launch costs by the lines of code that it touches.
+    /// Kernels get a copy of the code to themselves, from which the constants here remove all else.
+    #[inline(always)]
     unsafe fn on_call(&self, callback: (u32, u32), data: &CallbackData) -> Option<()> {
         let function = self.catalog.get(callback.0, callback.1)?;
-        let is_traced = function.is_traced && health::get() == Health::Well;
+        // SAFETY: passed on from the callback.
+        unsafe {
+            if function.kind == CallKind::Kernel && self.sampling.is_none() {
+                let (kind, role) = (CallKind::Kernel, Role::None);
+                let launch =
+                    Function { kind, role, arguments: None, returns_status: true, is_traced: true, ..*function };
+                self.take_call(callback, &launch, None, data)
+            } else {
+                self.on_any_call(callback, function, data)
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn on_any_call(&self, callback: (u32, u32), function: &Function, data: &CallbackData) -> Option<()> {
         let sampling = self.sampling.as_ref().filter(|_| callback.0 == abi::CB_DOMAIN_DRIVER_API);
+        // SAFETY: passed on from the callback.
+        unsafe { self.take_call(callback, function, sampling, data) }
+    }
+
+    #[inline(always)]
+    unsafe fn take_call(
+        &self,
+        callback: (u32, u32),
+        function: &Function,
+        sampling: Option<&Sampling>,
+        data: &CallbackData,
+    ) -> Option<()> {
+        let is_traced = function.is_traced && health::get() == Health::Well;
         // SAFETY: passed on from the callback. At exit the result is set, and is an error code where the catalog says so.
         unsafe {
             if data.site == abi::API_ENTER {
-                sampling.into_iter().for_each(|sampling| sampling.enter(self, callback.1, function, data));
+                if let Some(sampling) = sampling {
+                    sampling.enter(self, callback.1, function, data);
+                }
                 if is_traced {
                     self.enter(callback, function, data);
                 }
@@ -159,8 +188,22 @@ impl Hooks {
             if function.is_gated {
                 gate::leave();
             }
-            sampling.into_iter().for_each(|sampling| sampling.leave(callback.1));
-            is_traced.then(|| self.exit(callback, function, code, data))
+            if let Some(sampling) = sampling {
+                sampling.leave(callback.1);
+            }
+            if is_traced { self.exit(callback, function, code, data) } else { None }
+        }
+    }
+
+    #[cold]
+    unsafe fn on_notice(&self, domain: u32, id: u32, data: *const c_void) -> Option<()> {
+        // SAFETY: passed on from the callback.
+        unsafe {
+            match domain {
+                abi::CB_DOMAIN_RESOURCE => self.on_resource(id, &*data.cast()),
+                abi::CB_DOMAIN_STATE if id == abi::CBID_STATE_FATAL_ERROR => on_fatal_error(&*data.cast()),
+                _ => None,
+            }
         }
     }
 

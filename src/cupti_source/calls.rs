@@ -14,7 +14,7 @@ use super::profiler::activity;
 use super::replay_timer::Started;
 use super::switch::{self, State};
 use super::{collection, decode, driver, faults, thread_context};
-use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, Event, NameId, Site, Time};
+use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, NameId, Site, Time};
 
 /// One is the rule. More are calls whose exit we missed, such as one that was left by an exception.
 const MOST_OPEN_CALLS: usize = 4;
@@ -42,10 +42,12 @@ pub struct OpenCall {
     direction: Direction,
 }
 
+/// In this order, so that the count shares a cache line with the first call.
+#[repr(C)]
 struct OpenCalls {
+    count: usize,
     /// Innermost last.
     calls: [Option<OpenCall>; MOST_OPEN_CALLS],
-    count: usize,
     timing: Option<Started>,
 }
 
@@ -60,43 +62,68 @@ impl OpenCalls {
         self.calls.get_mut(self.count.wrapping_sub(1))?.as_mut()
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, call: OpenCall) {
-        // A replay holds no other call, so this one's exit was missed.
-        if self.innermost().is_some_and(|lost| std::mem::take(&mut lost.decision.is_pinned)) {
-            switch::unpin();
-        }
-        if self.count == MOST_OPEN_CALLS {
-            self.remove(0);
+        if self.count > 0 {
+            self.make_room();
         }
         self.calls[self.count] = Some(call);
         self.count += 1;
     }
 
-    #[inline]
-    fn remove(&mut self, at: usize) {
-        if at + 1 < self.count {
-            self.calls.copy_within(at + 1..self.count, at);
+    #[cold]
+    fn make_room(&mut self) {
+        // A replay holds no other call, so this one's exit was missed.
+        if self.innermost().is_some_and(|lost| std::mem::take(&mut lost.decision.is_pinned)) {
+            switch::unpin();
         }
-        self.count -= 1;
+        if self.count == MOST_OPEN_CALLS {
+            self.calls.rotate_left(1);
+            self.count -= 1;
+        }
     }
+
+    /// The call with this id, which is the innermost from now on.
+    #[inline(always)]
+    fn find(&mut self, correlation: u32) -> Option<&mut OpenCall> {
+        if self.innermost()?.correlation != correlation {
+            self.bring_forward(correlation)?;
+        }
+        self.innermost()
+    }
+
+    #[cold]
+    fn bring_forward(&mut self, correlation: u32) -> Option<()> {
+        let open = &mut self.calls[..self.count];
+        let at = open.iter().rposition(|call| call.is_some_and(|call| call.correlation == correlation))?;
+        open[at..].rotate_left(1);
+        Some(())
+    }
+}
+
+/// Finding a thread-local is a call into the loader, so a callback does it once. The reference cannot leave its thread.
+#[inline(always)]
+fn open_calls() -> &'static RefCell<OpenCalls> {
+    // SAFETY: it has no destructor, so it lasts as long as the thread.
+    unsafe { &*OPEN.with(std::ptr::from_ref) }
 }
 
 /// Adds to the call that this thread is in, if it is in one.
 pub fn during_call<T>(note: impl FnOnce(&mut OpenCall) -> T) -> Option<T> {
-    OPEN.with_borrow_mut(|open| open.innermost().map(note))
+    open_calls().borrow_mut().innermost().map(note)
 }
 
 impl Hooks {
     /// # Safety
     /// `data` must be that of this function's running entry callback.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn enter(&self, callback: (u32, u32), function: &Function, data: &CallbackData) {
         if let Role::Profiler(on) = function.role {
             return collection::profiler_switched(on);
         }
+        let open = open_calls();
         // The driver calls inside a runtime call have its correlation id, and add to it.
-        if during_call(|outer| outer.correlation) == Some(data.correlation)
+        if open.borrow_mut().innermost().is_some_and(|outer| outer.correlation == data.correlation)
             || (function.kind == CallKind::Other && driver::is_our_thread())
         {
             return;
@@ -107,7 +134,9 @@ impl Hooks {
         if function.kind == CallKind::Graph && !data.arguments.is_null() {
             // SAFETY: the graph is the first argument.
             executable = unsafe { *data.arguments } as Handle;
-            if !is_muted {
+            if is_muted {
+                is_dynamic = self.graphs.is_dynamic(executable);
+            } else {
                 let (graph, need) = self.graphs.version(executable);
                 is_dynamic = graph.is_dynamic;
                 (variant, launching) = (graph.number, Launching::Replay { nodes: graph.nodes, need });
@@ -145,29 +174,36 @@ impl Hooks {
             bytes: 0,
             direction: Direction::Unknown,
         };
-        OPEN.with_borrow_mut(|open| open.push(call));
+        open.borrow_mut().push(call);
     }
 
     /// # Safety
     /// `data` must be that of this function's running exit callback, and `code` its result.
-    #[inline]
-    pub(super) unsafe fn exit(&self, callback: (u32, u32), function: &Function, code: u32, data: &CallbackData) {
+    #[inline(always)]
+    pub(super) unsafe fn exit(
+        &self,
+        callback: (u32, u32),
+        function: &Function,
+        code: u32,
+        data: &CallbackData,
+    ) -> Option<()> {
         let arguments = function.arguments.filter(|_| !data.arguments.is_null());
         // SAFETY: the catalog chose the reader by this function's name.
         let read = arguments.map(|arguments| unsafe { arguments.read(data.arguments, code == 0) });
         let mut lacks_direction = false;
-        let finished = OPEN.with_borrow_mut(|open| {
-            let is_it = |call: &Option<OpenCall>| call.as_ref().is_some_and(|it| it.correlation == data.correlation);
-            let at = open.calls[..open.count].iter().rposition(is_it)?;
-            let call = open.calls[at].as_mut()?;
+        let finished = {
+            let mut open = open_calls().borrow_mut();
+            let call = open.find(data.correlation)?;
             if let Some((bytes, direction)) = read {
                 call.bytes = bytes;
                 call.direction = if direction == Direction::Unknown { call.direction } else { direction };
                 let is_recorded = call.records.is_on() && call.records == State::now();
                 lacks_direction = call.direction == Direction::Unknown && !is_recorded && !call.is_muted;
             }
-            (call.callback == callback).then_some(*call).inspect(|_| open.remove(at))
-        });
+            let finished = (call.callback == callback).then_some(*call);
+            open.count -= usize::from(finished.is_some());
+            finished
+        };
         let cuda = self.cuda.as_ref().filter(|_| lacks_direction && code == 0);
         // SAFETY: as above.
         let direction = cuda.zip(arguments).and_then(|(cuda, it)| unsafe { it.ask_direction(cuda, data.arguments) });
@@ -179,27 +215,28 @@ impl Hooks {
             }
             None => _ = direction.map(|direction| during_call(|call| call.direction = direction)),
         }
+        Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post(&self, call: &OpenCall, function: &Function, code: u32, data: &CallbackData) {
         let (end, inbox, correlation) = (Time::now(), Inbox::get(), CorrelationId(data.correlation));
         let is_steady = call.records == State::now();
-        if call.decision.is_pinned {
+        if function.kind == CallKind::Graph && call.decision.is_pinned {
             switch::unpin();
         }
-        if call.is_watched {
+        if function.kind != CallKind::Kernel && call.is_watched {
             self.waits.end(call.start);
         }
         let has_no_records = is_steady && call.records.is_off();
         let has_all_records = is_steady && call.records.is_on() && !activity::is_handed_over();
-        if call.executable != 0 && code == 0 && !call.captured {
+        if function.kind == CallKind::Graph && call.executable != 0 && code == 0 && !call.captured {
             let replay =
                 Replayed { correlation, end, has_all_records, has_no_records, is_chosen: call.decision.is_chosen };
             self.graphs.replayed(call.executable, call.variant, replay);
         }
         if function.kind.launches_work() && !has_no_records && (call.is_muted || !has_all_records) {
-            inbox.post(Event::Muted { correlation });
+            inbox.mute(correlation);
         }
         if call.is_muted {
             return;
@@ -208,16 +245,15 @@ impl Hooks {
         match function.kind {
             // SAFETY: the symbol is null or a C string, and the catalog chose the reader by this function's name.
             CallKind::Kernel if code == 0 => unsafe {
-                kernel = if call.kernel == NameId::UNKNOWN { self.kernels.name(data.symbol) } else { call.kernel };
+                kernel = if call.kernel == NameId::UNKNOWN { self.name_late(data) } else { call.kernel };
                 variant = function.grid.blocks(data.arguments);
             },
             CallKind::Synchronize => self.pacer.iter().for_each(|pacer| pacer.note_wait()),
             _ => {}
         }
-        let error = if call.callback.0 == abi::CB_DOMAIN_RUNTIME_API { CudaError::Runtime } else { CudaError::Driver };
-        let error = (code != 0 && code != NOT_READY).then(|| error(code.try_into().unwrap_or(u16::MAX)));
+        let error = if code == 0 { None } else { error_of(call.callback.0, code) };
         let (parent, step) = thread_context::current();
-        inbox.post(Event::Call(Call {
+        inbox.post_call(Call {
             start: call.start,
             end,
             correlation,
@@ -236,8 +272,17 @@ impl Hooks {
             weight: if has_all_records { call.decision.weight } else { 0.0 },
             parent,
             step,
-        }));
-        error.and_then(CudaError::fault).into_iter().for_each(faults::report);
+        });
+        if let Some(error) = error {
+            report_if_fault(error);
+        }
+    }
+
+    /// Under `full` nothing needed the name at the entry.
+    #[inline(never)]
+    unsafe fn name_late(&self, data: &CallbackData) -> NameId {
+        // SAFETY: a launch's symbol is null or a C string.
+        unsafe { self.kernels.name(data.symbol) }
     }
 
     /// # Safety
@@ -248,14 +293,14 @@ impl Hooks {
             self.cuda.as_ref().filter(|_| is_wanted && !activity::is_handed_over() && !data.context.is_null())?;
         // SAFETY: the stream is the second argument, and the callback's context is current.
         let started = unsafe { self.timer.start(cuda, data.context, stream(is_per_thread, data)) };
-        OPEN.with_borrow_mut(|open| open.timing = started);
+        open_calls().borrow_mut().timing = started;
         Some(())
     }
 
     /// # Safety
     /// `data` must be that of the running exit callback of `cuGraphLaunch`, and `code` its result.
     pub(super) unsafe fn finish_timing(&self, is_per_thread: bool, code: u32, data: &CallbackData) -> Option<()> {
-        let started = OPEN.with_borrow_mut(|open| open.timing.take())?;
+        let started = open_calls().borrow_mut().timing.take()?;
         // SAFETY: the launch has just returned, and the context and stream are its own.
         unsafe {
             let replay = (code == 0).then(|| {
@@ -267,19 +312,35 @@ impl Hooks {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn device(&self, data: &CallbackData) -> DeviceId {
         let (context, slot) =
             (u64::from(data.context_id), &self.devices[data.context_id as usize % self.devices.len()]);
         let mut known = slot.load(Ordering::Relaxed);
         if known >> 8 != context && !data.context.is_null() {
             // SAFETY: the context is the running callback's.
-            let device = decode::device(unsafe { self.cupti.device_id(data.context) }.unwrap_or(0));
-            known = context << 8 | u64::from(device.0);
+            known = context << 8 | u64::from(unsafe { self.ask_device(data) }.0);
             slot.store(known, Ordering::Relaxed);
         }
         DeviceId(known as u8)
     }
+
+    #[cold]
+    unsafe fn ask_device(&self, data: &CallbackData) -> DeviceId {
+        // SAFETY: the context is the running callback's.
+        decode::device(unsafe { self.cupti.device_id(data.context) }.unwrap_or(0))
+    }
+}
+
+#[cold]
+fn error_of(domain: u32, code: u32) -> Option<CudaError> {
+    let error = if domain == abi::CB_DOMAIN_RUNTIME_API { CudaError::Runtime } else { CudaError::Driver };
+    (code != NOT_READY).then(|| error(code.try_into().unwrap_or(u16::MAX)))
+}
+
+#[cold]
+fn report_if_fault(error: CudaError) {
+    error.fault().into_iter().for_each(faults::report);
 }
 
 unsafe fn stream(is_per_thread: bool, data: &CallbackData) -> Handle {

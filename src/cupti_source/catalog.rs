@@ -11,6 +11,7 @@ use crate::settings::ApiCalls;
 /// CUPTI 13.5 has 877 in the larger domain.
 pub const MOST_IDS: u32 = 2048;
 
+#[derive(Clone, Copy)]
 pub struct Function {
     pub name: NameId,
     pub kind: CallKind,
@@ -83,6 +84,7 @@ impl Catalog {
         Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
     }
 
+    #[inline]
     pub fn get(&self, domain: u32, id: u32) -> Option<&Function> {
         let functions = if domain == CB_DOMAIN_DRIVER_API { &self.driver } else { &self.runtime };
         functions.get(id as usize)?.as_ref()

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::profiler::activity;
 use crate::event::Time;
+use crate::guest::log;
 use crate::settings::Start;
 
 /// Switching takes well under a millisecond. This is for a control thread that is stuck inside CUPTI.
@@ -77,7 +78,9 @@ pub fn set(on: bool) {
     request(|requests| requests.collect = Some(on));
     let is_pending =
         |requests: &mut Requests| requests.has_control_thread && requests.collect == Some(on) && is_on() != on;
-    drop(CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending));
+    if CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending).is_ok_and(|(_, waited)| waited.timed_out()) {
+        log::debug("a pause or its end was not in effect in time, so some launches fall on the wrong side of it");
+    }
 }
 
 pub fn profiler_switched(on: bool) {

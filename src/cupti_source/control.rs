@@ -14,7 +14,7 @@ use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::library::Subscription;
 use super::profiler::{self, activity};
-use super::{sampling, switch};
+use super::{leaving, sampling, switch};
 use crate::event::{Event, SourceState, Time, Watermark};
 use crate::guest::log;
 
@@ -102,15 +102,17 @@ impl Control {
     }
 
     /// Switches all our records off and gets our buffers back. Kernels that are still running come back untimed.
-    fn give_up_records(&self, hooks: &Hooks) {
+    /// False if the switch had to be put off.
+    fn give_up_records(&self, hooks: &Hooks) -> bool {
         let _aside = sampling::stand_aside(hooks);
-        switch::give_up(hooks);
+        let is_done = switch::allow(hooks, false).is_err() || switch::State::now().is_off();
         // A profiler that has waited too long for us has gone ahead.
         if !(activity::is_handed_over() && activity::has_enabled(abi::ACTIVITY_KIND_MEMORY2)) {
             _ = hooks.cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, false);
         }
         _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);
         _ = hooks.cupti.promise_zeroed_buffers(false);
+        is_done
     }
 
     fn take_records(&self, hooks: &Hooks) -> Result<(), SourceError> {
@@ -125,12 +127,17 @@ impl Control {
     fn follow_profiler(&mut self, hooks: &Hooks) -> Result<(), SourceError> {
         let is_needed = activity::is_needed();
         if std::mem::replace(&mut self.has_handed_over, is_needed) == is_needed {
+            // A profiler that tired of waiting for us may have come and gone.
+            if !is_needed && activity::is_handed_over() {
+                self.owner.hand_over(false);
+            }
             return Ok(());
         }
         log::debug(if is_needed { "a profiler in the program has the GPU's records" } else { "the profiler is done" });
         self.announce(collection::is_on());
         if is_needed {
             self.give_up_records(hooks);
+            switch::disown();
         } else {
             // Before our records are on, so that they go into our buffers. The profiler's thread is woken after.
             activity::set_handed_over(false);
@@ -151,11 +158,10 @@ impl Control {
     /// Gives CUPTI up. Never `cuptiFinalize`: on 13.5 it stops a live graph's later launches from running.
     pub fn detach(&mut self) {
         if let Some((hooks, subscription)) = self.hooks.take().filter(|_| health::get() != Health::CuptiFailed) {
-            if !self.has_handed_over {
-                self.give_up_records(hooks);
-            }
-            if profiler::stop_mediating() {
-                _ = hooks.cupti.unsubscribe(subscription);
+            if self.has_handed_over || self.give_up_records(hooks) {
+                leaving::unsubscribe(hooks, subscription);
+            } else {
+                leaving::when_records_are_off(hooks, subscription);
             }
         }
         self.owner.resign();

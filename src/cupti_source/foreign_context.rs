@@ -58,7 +58,11 @@ pub unsafe fn walk<T>(
 
 #[inline]
 pub fn current() -> Option<Parent> {
-    let variable = VARIABLE.get()?;
+    read(VARIABLE.get()?)
+}
+
+#[inline(never)]
+fn read(variable: &TlsIndex) -> Option<Parent> {
     let mut context = ThreadContext::EMPTY;
     // SAFETY: the module is pinned. By the proposal the variable is null or points to a record, which only this
     // thread changes, and ours starts with the same fields.

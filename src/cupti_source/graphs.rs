@@ -111,6 +111,12 @@ impl Graphs {
         }
     }
 
+    /// For a replay that is not traced.
+    pub fn is_dynamic(&self, executable: Handle) -> bool {
+        self.has_device_launches.load(Ordering::Relaxed)
+            || self.table().entries.get(&executable).is_some_and(|entry| entry.graph.is_dynamic)
+    }
+
     /// The version that is about to be replayed. The pipeline is told of it if it is new.
     pub fn version(&self, executable: Handle) -> (Graph, Need) {
         let Table { entries, numbered } = &mut *self.table();

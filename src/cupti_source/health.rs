@@ -1,5 +1,6 @@
 //! Whether our hooks may run at all, and the guard around each way in from foreign code.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -8,24 +9,28 @@ use crate::guest::{log, os};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Health {
-    Well,
+    Well = 0,
     /// The process is exiting, or the program shut us down.
-    Stopped,
+    Stopped = 1,
     /// Tracing has stopped, and what was collected still goes out.
-    Failed,
+    Failed = 2,
     /// The same, and CUPTI must not be called again.
-    CuptiFailed,
+    CuptiFailed = 3,
     /// A forked child of a traced process. Our threads are gone and our locks may be held.
-    Forked,
+    Forked = 4,
 }
-
-const ALL: [Health; 5] = [Health::Well, Health::Stopped, Health::Failed, Health::CuptiFailed, Health::Forked];
 
 static HEALTH: AtomicU8 = AtomicU8::new(Health::Well as u8);
 
 #[inline]
 pub fn get() -> Health {
-    ALL[usize::from(HEALTH.load(Ordering::Relaxed)) % ALL.len()]
+    match HEALTH.load(Ordering::Relaxed) {
+        0 => Health::Well,
+        1 => Health::Stopped,
+        2 => Health::Failed,
+        3 => Health::CuptiFailed,
+        _ => Health::Forked,
+    }
 }
 
 /// It only ever moves down the list.
@@ -50,10 +55,11 @@ pub fn guard<T>(hook: impl FnOnce() -> T) -> Option<T> {
 #[inline]
 pub fn contain<T>(hook: impl FnOnce() -> T) -> Option<T> {
     let _errno = os::KeptErrno::new();
-    panic::catch_unwind(AssertUnwindSafe(hook))
-        .map_err(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            fail(Health::Failed, format_args!("a bug in cupti-otel ({}). Please report it", text.unwrap_or("a panic")));
-        })
-        .ok()
+    panic::catch_unwind(AssertUnwindSafe(hook)).map_err(report_panic).ok()
+}
+
+#[cold]
+fn report_panic(panic: Box<dyn Any + Send>) {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    fail(Health::Failed, format_args!("a bug in cupti-otel ({}). Please report it", text.unwrap_or("a panic")));
 }

@@ -11,7 +11,9 @@ use crossbeam_queue::ArrayQueue;
 use foldhash::HashMap;
 
 use super::names::Names;
-use crate::event::{Event, Member, NameId, Parent, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time};
+use crate::event::{
+    Call, CorrelationId, Event, Member, NameId, Parent, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time,
+};
 use crate::guest::{os, tripwire};
 use crate::ledger::DropReason;
 
@@ -112,15 +114,24 @@ impl Inbox {
         self.post(Event::Thread { id: THREAD.get(), name });
     }
 
-    #[inline]
+    /// For ends and changes of state, which may use the reserve.
     pub fn post(&self, event: Event) {
-        self.post_part(Note::Whole(event));
+        self.queue.push(Note::Whole(event)).unwrap_or_else(|note| self.overflow(note));
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn post_call(&self, call: Call) {
+        self.post_part(Note::Whole(Event::Call(call)));
+    }
+
+    #[cold]
+    pub fn mute(&self, correlation: CorrelationId) {
+        self.post_part(Note::Whole(Event::Muted { correlation }));
+    }
+
+    #[inline(always)]
     pub fn post_part(&self, note: Note) {
-        let is_bulk = !matches!(&note, Note::Whole(event) if !matches!(event, Event::Call(_) | Event::Muted { .. }));
-        if is_bulk && self.queue.len() >= CAPACITY - RESERVED {
+        if self.queue.len() >= CAPACITY - RESERVED {
             self.overflow(note);
         } else if let Err(note) = self.queue.push(note) {
             self.overflow(note);

@@ -24,7 +24,7 @@ impl Default for Kernels {
 impl Kernels {
     /// # Safety
     /// `symbol` must be null or a C string that stays as it is until code is next unloaded.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn name(&self, symbol: *const c_char) -> NameId {
         let hash = (symbol.addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let (slot, tag) = (&self.by_address[(hash >> (64 - SLOTS.ilog2())) as usize], hash << 16);
@@ -32,6 +32,12 @@ impl Kernels {
         if known & !NAME_BITS == tag {
             return NameId((known & NAME_BITS) as u32);
         }
+        // SAFETY: the caller's promise.
+        unsafe { Self::learn(symbol, slot, tag) }
+    }
+
+    #[cold]
+    unsafe fn learn(symbol: *const c_char, slot: &AtomicU64, tag: u64) -> NameId {
         // SAFETY: the caller's promise.
         let name = unsafe { NAMES.intern_c(symbol) };
         slot.store(tag | u64::from(name.0), Relaxed);

@@ -25,6 +25,7 @@ mod graphs;
 pub mod health;
 mod inbox;
 mod kernels;
+mod leaving;
 pub mod library;
 pub mod locate;
 pub mod names;
@@ -222,6 +223,12 @@ impl Source {
             self.governor.iter_mut().for_each(|governor| governor.observe(&event));
             take(event);
         }
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        self.hooks.into_iter().for_each(|hooks| hooks.buffers.abandon());
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::callbacks::Hooks;
 use super::switch::{self, State};
-use crate::event::{NameId, Parent, StepId};
+use crate::event::{Call, NameId, Parent, StepId};
 use crate::governor::{Choice, Chooser, Governor, Need, Offer, Plan};
 use crate::guest::{Environment, os};
 
@@ -88,7 +88,7 @@ impl Pacer {
         self.has_waited.store(true, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decide(&self, hooks: &Hooks, launching: Launching, parent: Option<Parent>, step: StepId) -> Decision {
         let is_pinned = matches!(launching, Launching::Replay { need: Need::Always, .. });
         if is_pinned {
@@ -97,7 +97,7 @@ impl Pacer {
         // While another thread chooses, this launch takes the records as they are.
         let Ok(mut choosing) = self.choosing.try_lock() else {
             let is_timed_whole = matches!(launching, Launching::Replay { .. });
-            return Decision { is_pinned, is_timed_whole, ..Decision::AS_IT_COMES };
+            return Decision { weight: Call::SINGLED_OUT, is_chosen: false, is_timed_whole, is_pinned };
         };
         let scope = (parent.map_or([0; 8], |parent| parent.span_id), step);
         let has_waited = self.has_waited.load(Relaxed) && self.has_waited.swap(false, Relaxed);
@@ -123,7 +123,6 @@ impl Pacer {
             Choice::Skip if !State::now().is_off() => switch::steer(hooks, false),
             _ => {}
         }
-        let (weight, is_chosen) = if let Choice::Record(weight) = choice { (weight, true) } else { (1.0, false) };
-        Decision { weight, is_chosen, is_timed_whole, is_pinned }
+        Decision { weight: choice.weight(), is_chosen: matches!(choice, Choice::Record(_)), is_timed_whole, is_pinned }
     }
 }

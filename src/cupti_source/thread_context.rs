@@ -20,7 +20,7 @@ pub struct ThreadContext {
 impl ThreadContext {
     pub const EMPTY: Self = Self { trace_id: [0; 16], span_id: [0; 8], valid: 0, flags: 0, reserved: [0; 2], step: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub fn parent(&self) -> Option<Parent> {
         let Self { trace_id, span_id, flags, .. } = *self;
         (self.valid == 1 && trace_id != [0; 16] && span_id != [0; 8]).then_some(Parent { trace_id, span_id, flags })
@@ -43,7 +43,7 @@ pub fn address() -> *mut ThreadContext {
     CONTEXT.with(Cell::as_ptr)
 }
 
-#[inline]
+#[inline(always)]
 pub fn current() -> (Option<Parent>, StepId) {
     let context = CONTEXT.get();
     (context.parent().or_else(foreign_context::current), StepId(context.step))

@@ -5,6 +5,8 @@
 //! cannot fall into step with a periodic program. Sampled requests, and work that has never been seen, are extras:
 //! they are recorded whichever unit they are in, and stand only for themselves.
 
+use crate::event::Call;
+
 /// A unit that meets no end of a step ends at a replay after this many times its cost, and anywhere after twice that.
 const PATIENCE: u64 = 2;
 const REQUESTS_REMEMBERED: usize = 1024;
@@ -70,13 +72,21 @@ pub enum Need {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Choice {
-    /// It stands for this many launches.
+    /// With this weight.
     Record(f32),
     /// Record it, though its own times may be lost.
     Protect,
     /// Not wanted, but not worth a switch yet.
     Either,
     Skip,
+}
+
+impl Choice {
+    /// The launch's weight, if it does get its records.
+    #[inline]
+    pub fn weight(self) -> f32 {
+        if let Self::Record(weight) = self { weight } else { Call::SINGLED_OUT }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -125,7 +135,7 @@ impl Chooser {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn choose(&mut self, offer: Offer) -> Choice {
         if self.run == 1 {
             return Choice::Record(1.0);
@@ -138,7 +148,7 @@ impl Chooser {
             let switch = if self.lingering == 0 && !is_window { self.plan.switch_cost } else { 0 };
             self.extras_credit = self.extras_credit.saturating_sub_unsigned(cost + switch);
             self.lingering = self.plan.switch_cost.max(1);
-            Choice::Record(1.0)
+            Choice::Record(Call::SINGLED_OUT)
         } else if is_window {
             Choice::Record(self.run as f32)
         } else if offer.need == Need::ToProtect {
@@ -159,7 +169,7 @@ impl Chooser {
         self.random.u32(..self.plan.time_one_replay_in.max(1)) == 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_unit(&mut self, offer: Offer, cost: u64) {
         let patience = match offer {
             Offer { starts_step: true, .. } => 1,
@@ -175,6 +185,7 @@ impl Chooser {
         self.unit_cost += cost;
     }
 
+    #[cold]
     fn start_run(&mut self) {
         (self.run, self.unit, self.unit_cost) = (self.plan.one_in.max(1), 0, 0);
         self.window = self.random.u32(..self.run);
@@ -183,13 +194,19 @@ impl Chooser {
     /// A request is taken or left at its first launch.
     #[inline]
     fn follows_request(&mut self, trace: u64, cost: u64) -> bool {
-        let request = &mut self.requests[(trace % REQUESTS_REMEMBERED as u64) as usize];
-        if request.trace != trace {
-            // Against a random bar, or every other request of an alternating load could be the one that is taken.
-            let is_taken = self.extras_credit > self.random.u64(..=self.plan.largest_request / 16) as i64;
-            *request = Request { trace, allowed: if is_taken { self.plan.largest_request } else { 0 } };
+        let place = (trace % REQUESTS_REMEMBERED as u64) as usize;
+        if self.requests[place].trace != trace {
+            self.requests[place] = self.admit(trace);
         }
+        let request = &mut self.requests[place];
         request.allowed = request.allowed.saturating_sub(cost);
         request.allowed > 0
+    }
+
+    #[cold]
+    fn admit(&mut self, trace: u64) -> Request {
+        // Against a random bar, or every other request of an alternating load could be the one that is taken.
+        let is_taken = self.extras_credit > self.random.u64(..=self.plan.largest_request / 16) as i64;
+        Request { trace, allowed: if is_taken { self.plan.largest_request } else { 0 } }
     }
 }

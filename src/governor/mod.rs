@@ -110,7 +110,7 @@ impl Governor {
         if call.weight > 0.0 {
             self.fresh.spent += price.records;
         }
-        if call.weight == 1.0 && self.plan.one_in > 1 {
+        if call.weight == Call::SINGLED_OUT && self.plan.one_in > 1 {
             self.fresh.extras += price.records;
         }
     }

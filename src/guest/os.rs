@@ -41,6 +41,15 @@ pub fn write_stderr(line: &[u8]) {
     }
 }
 
+/// Nanoseconds since the Unix epoch. `SystemTime` takes five times the instructions, on several pages.
+#[inline]
+pub fn wall_clock() -> i64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: writes one local.
+    unsafe { libc::clock_gettime(libc::CLOCK_REALTIME, &mut time) };
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec)
+}
+
 /// The kernel's id of this thread, as `top` and `py-spy` show it.
 pub fn thread_id() -> u32 {
     // SAFETY: takes no arguments and cannot fail. The `gettid` wrapper would need glibc 2.30.
@@ -75,20 +84,25 @@ pub fn thread_name() -> [u8; 16] {
 }
 
 /// Puts `errno` back when dropped.
-pub struct KeptErrno(libc::c_int);
+pub struct KeptErrno(*mut libc::c_int, libc::c_int);
 
 impl KeptErrno {
     #[expect(clippy::new_without_default)]
+    #[inline]
     pub fn new() -> Self {
         // SAFETY: the location is this thread's own and always valid.
-        Self(unsafe { *libc::__errno_location() })
+        unsafe {
+            let errno = libc::__errno_location();
+            Self(errno, *errno)
+        }
     }
 }
 
 impl Drop for KeptErrno {
+    #[inline]
     fn drop(&mut self) {
-        // SAFETY: as in `new`.
-        unsafe { *libc::__errno_location() = self.0 }
+        // SAFETY: as in `new`. The pointer keeps this value on its thread.
+        unsafe { *self.0 = self.1 }
     }
 }
 

@@ -138,6 +138,10 @@ impl Correlator {
         }
         self.positions.prune(self.window());
         if self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2 {
+            // A muted call that is forgotten before its records come would let them through.
+            self.release_aside(|waiting| !waiting.muted || waiting.has_ops(), &mut release);
+        }
+        if self.aside.len() > MOST_SET_ASIDE / 4 * 3 {
             self.release_aside(|_| true, &mut release);
         }
     }

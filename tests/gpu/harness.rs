@@ -66,6 +66,8 @@ impl Traced {
     pub fn of(command: &mut Command) -> Self {
         let receiver = Receiver::start();
         command.env("CUPTI_OTEL_ENDPOINT", receiver.url()).env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url());
+        // A busy machine must not make us drop spans at exit.
+        command.env("CUPTI_OTEL_SHUTDOWN_TIMEOUT", "40s");
         let output = succeed(command.env("CUPTI_OTEL_MODE", "full").env("CUPTI_OTEL_LOG_LEVEL", "debug"));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         println!("{stderr}");

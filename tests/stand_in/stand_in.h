@@ -31,6 +31,8 @@ int stand_in_launch(Kernel *kernel);
 /* Such a launch's four callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
 void stand_in_pretend_launch(Kernel *kernel);
 
+/* The kernel gets a record, and its launch no callback. */
+void stand_in_launch_unannounced(Kernel *kernel);
 /* The kernel's records get these times. */
 void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end);
 void stand_in_set_next_correlation(uint32_t id);
@@ -46,6 +48,7 @@ void stand_in_fault(void);
 /* The next flush never returns. */
 void stand_in_hang_flushes(void);
 unsigned stand_in_times_kernels_were_enabled(void);
+int stand_in_records_kernels(void);
 int stand_in_has_subscriber(void);
 /* Seven of each run's ten PC samples fall at this offset, and the rest at zero. */
 void stand_in_sample_at(Kernel *kernel, uint32_t offset);

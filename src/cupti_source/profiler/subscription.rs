@@ -58,12 +58,19 @@ pub fn exists() -> bool {
 /// The arguments must be those of the running callback.
 #[inline]
 pub unsafe fn forward(domain: u32, id: u32, data: *const c_void) {
-    // SAFETY: a client is never freed, and its callback expects what CUPTI passed.
-    unsafe {
-        if let Some(client) =
-            CLIENT.load(Acquire).as_ref().filter(|_| flag(domain, id).is_some_and(|on| on.load(Relaxed)))
-        {
-            (client.callback)(client.data, domain, id, data);
+    // SAFETY: a client is never freed.
+    if let Some(client) = unsafe { CLIENT.load(Acquire).as_ref() } {
+        // SAFETY: the caller's promise.
+        unsafe { client.tell(domain, id, data) };
+    }
+}
+
+impl Client {
+    #[cold]
+    unsafe fn tell(&self, domain: u32, id: u32, data: *const c_void) {
+        if flag(domain, id).is_some_and(|on| on.load(Relaxed)) {
+            // SAFETY: its callback expects what CUPTI passed.
+            unsafe { (self.callback)(self.data, domain, id, data) };
         }
     }
 }

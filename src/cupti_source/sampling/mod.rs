@@ -141,8 +141,9 @@ impl Sampling {
         }
     }
 
-    fn wait_for_drain(&self) {
+    fn wait_for_drain(&self, end: Note) {
         self.unloading.fetch_add(1, SeqCst);
+        self.post(end);
         self.ask_and_wait();
         self.unloading.fetch_sub(1, SeqCst);
     }
@@ -239,10 +240,11 @@ impl Sampling {
 
     unsafe fn on_module(&self, id: u32, module: &ModuleData) {
         if id != abi::CBID_RESOURCE_MODULE_LOADED {
-            self.post(Note::ModuleUnloaded(module.id));
             // Another module may get the same addresses.
             if self.is_enabled.load(SeqCst) && !driver::is_our_thread() {
-                self.wait_for_drain();
+                self.wait_for_drain(Note::ModuleUnloaded(module.id));
+            } else {
+                self.post(Note::ModuleUnloaded(module.id));
             }
         } else if !module.cubin.is_null() && !driver::is_our_thread() {
             self.has_loaded.store(true, Relaxed);
@@ -255,8 +257,7 @@ impl Sampling {
     }
 
     fn on_context_destroyed(&self, context: Context) {
-        self.post(Note::ContextDestroyed(context as usize));
-        self.wait_for_drain();
+        self.wait_for_drain(Note::ContextDestroyed(context as usize));
         self.seen.iter().for_each(|word| word.store(0, Relaxed));
     }
 }

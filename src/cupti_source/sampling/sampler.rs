@@ -170,6 +170,10 @@ impl Sampler {
                 Note::Module { .. } | Note::ModuleUnloaded(_) => self.unread_modules.push_back(note),
             }
         }
+        // The thread that destroys a context waits for its last samples, but not for ever.
+        if self.shared.is_stuck.load(SeqCst) || self.shared.unloading.load(SeqCst) == 0 {
+            destroyed.drain(..).for_each(|handle| self.contexts.remove(handle));
+        }
         if must_drain && self.contexts.is_any_enabled() {
             if !destroyed.is_empty() && self.keeps_samples {
                 std::thread::sleep(LATENESS);

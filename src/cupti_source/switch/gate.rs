@@ -26,6 +26,13 @@ pub fn enter() {
         return;
     }
     INSIDE.fetch_add(1, SeqCst);
+    if IS_CLOSED.load(SeqCst) {
+        wait_outside();
+    }
+}
+
+#[cold]
+fn wait_outside() {
     let mut is_patient = true;
     while is_patient && IS_CLOSED.load(SeqCst) {
         INSIDE.fetch_sub(1, SeqCst);

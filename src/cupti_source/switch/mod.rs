@@ -94,9 +94,8 @@ pub fn settle(hooks: &Hooks) -> Result<(), SourceError> {
     if is_unwanted || hooks.pacer.is_none() { rules.set(hooks, !is_unwanted) } else { Ok(()) }
 }
 
-/// The records are no longer ours, even if they could not be switched off.
-pub fn give_up(hooks: &Hooks) {
-    _ = allow(hooks, false);
+/// The records are a profiler's now, even if they could not be switched off.
+pub fn disown() {
     let _rules = rules();
     State::advance(0);
 }
@@ -113,9 +112,9 @@ pub fn steer(hooks: &Hooks, on: bool) {
 
 /// Switches records on if they may be, and keeps launching threads from switching them off until `unpin`.
 pub fn pin(hooks: &Hooks) {
-    let mut rules = rules();
     PINS.fetch_add(1, AcqRel);
-    rules.steer(hooks, true);
+    // Another thread's switch may be stuck inside CUPTI.
+    gate::wait_until(LONGEST_SWITCH, || RULES.try_lock().map(|mut rules| rules.steer(hooks, true)).is_ok());
 }
 
 pub fn unpin() {

@@ -125,7 +125,10 @@ impl Template {
             if self.is_current {
                 self.has_varied |= counts.mean() != Some(count as f64);
             } else if !is_first {
-                // What the version before ran says nothing of this one's counts.
+                // What the version before ran says nothing of this one's counts, nor of the time if they differ.
+                if counts.mean() != Some(count as f64) {
+                    *times = Tally::default();
+                }
                 (*counts, *sizes) = Default::default();
             }
             let (count, bytes) = (counts.measured(count, weight), sizes.measured(bytes, weight));

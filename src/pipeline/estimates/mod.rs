@@ -138,7 +138,7 @@ impl Estimator {
             CallKind::Memcpy => What::Copy(call.direction),
             _ => What::Set,
         };
-        let tally = self.tally(call);
+        let tally = self.tally(call, call.direction);
         let (nanos, likely_nanos) = (tally.unmeasured(), tally.mean().unwrap_or(0.0) as u64);
         estimate.parts.push(Part { what, count: 1, bytes: call.bytes, nanos, likely_nanos });
         (estimate.basis, estimate.is_unseen) = (Basis::Counted, true);
@@ -148,22 +148,40 @@ impl Estimator {
     fn learn(&mut self, call: &Call, ops: &[Op], directory: &mut Directory, estimate: &mut Estimate) {
         let Some(first) = ops.first().filter(|_| ops.iter().all(Op::is_timed)) else { return };
         let measured = ops.iter().map(Op::nanos).fold(0, u64::saturating_add);
-        let tally = self.tally(call);
-        let (is_new, nanos) = (tally.mean().is_none(), tally.measured(measured, call.weight));
-        if is_new {
-            self.place(Class::of(call, ANY_SIZE), Some(measured as f64));
+        let mut correct = |what: Option<What>, nanos| {
+            estimate.parts.extend(what.map(|what| Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 }));
+        };
+        let nanos = self.add_sample(call, call.direction, measured);
+        if nanos > 0 {
+            let copy = (call.kind == CallKind::Memcpy).then_some(What::Copy(call.direction));
+            correct(copy.or_else(|| Some(What::of(first.work, directory)?.0)), nanos);
         }
-        if let Some((what, _)) = What::of(first.work, directory).filter(|_| nanos > 0) {
-            estimate.parts.push(Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 });
+        // A copy that is recorded is not asked its direction, as its like with no record will be.
+        if let (Work::Memcpy { direction, .. }, Direction::Unknown) = (first.work, call.direction)
+            && direction != Direction::Unknown
+        {
+            let nanos = self.add_sample(call, direction, measured);
+            correct(Some(What::Copy(direction)).filter(|_| nanos > 0), nanos);
         }
     }
 
+    /// Returns the correction of earlier estimates.
     #[inline]
-    fn tally(&mut self, call: &Call) -> &mut Tally {
+    fn add_sample(&mut self, call: &Call, direction: Direction, measured: u64) -> u64 {
+        let tally = self.tally(call, direction);
+        let (is_new, nanos) = (tally.mean().is_none(), tally.measured(measured, call.weight));
+        if is_new {
+            self.place(Class::of(call, direction, ANY_SIZE), Some(measured as f64));
+        }
+        nanos
+    }
+
+    #[inline]
+    fn tally(&mut self, call: &Call, direction: Direction) -> &mut Tally {
         let size = if call.kind == CallKind::Kernel { call.variant.into() } else { call.bytes };
         // Two classes for each doubling.
-        let class = Class::of(call, u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8);
-        let any = Class::of(call, ANY_SIZE);
+        let class = Class::of(call, direction, u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8);
+        let any = Class::of(call, direction, ANY_SIZE);
         let place = self.places.get(&class).copied().unwrap_or_else(|| {
             let has_room = self.tallies.len() < MOST_CLASSES;
             let guess = self.places.get(&any).and_then(|&place| self.tallies[place].mean());
@@ -215,8 +233,8 @@ fn assess_replay(
 
 impl Class {
     #[inline]
-    fn of(call: &Call, size: u8) -> Self {
+    fn of(call: &Call, direction: Direction, size: u8) -> Self {
         let name = if call.kind == CallKind::Kernel { call.kernel } else { call.function };
-        Self(u64::from(name.0) << 8 | u64::from(size))
+        Self(u64::from(name.0) << 16 | (direction as u64) << 8 | u64::from(size))
     }
 }

@@ -3,6 +3,10 @@
 //! A launch that was not measured is charged the mean of the latest ones that were. When the next window has shown how
 //! the mean moved, those launches are put halfway between the two. Windows fall at random, so that has no bias. Scaling
 //! a window by its weight would have none either, but is far noisier: it estimates the number of launches too.
+//!
+//! Launches that were singled out, such as a sampled request's, may be unlike the rest. They only improve a guess.
+
+use crate::event::Call;
 
 /// The mean follows about this many of the latest samples, or the latest window if that had more.
 const MEMORY: f64 = 8.0;
@@ -12,6 +16,8 @@ pub struct Tally {
     mean: f64,
     /// Zero while the mean is a guess.
     samples: f64,
+    /// The launches that a guess rests on.
+    hints: f64,
     has_mean: bool,
     /// The open window's sum and count.
     window: (f64, f64),
@@ -40,11 +46,21 @@ impl Tally {
     /// Returns what to charge beyond the amount itself. With a weight above 1 it is part of a window.
     #[inline]
     pub fn measured(&mut self, amount: u64, weight: f32) -> u64 {
-        self.window = (self.window.0 + amount as f64, self.window.1 + 1.0);
-        if weight <= 1.0 || !self.has_mean {
-            self.close_window();
+        if weight != Call::SINGLED_OUT {
+            self.window = (self.window.0 + amount as f64, self.window.1 + 1.0);
+            if weight <= 1.0 || !self.has_mean {
+                self.close_window();
+            }
+        } else if self.samples == 0.0 {
+            self.improve_guess(amount as f64);
         }
         self.pay()
+    }
+
+    fn improve_guess(&mut self, amount: f64) {
+        self.hints += 1.0;
+        let moved = (amount - self.mean) / self.hints;
+        (self.mean, self.owed, self.has_mean) = (self.mean + moved, self.owed + self.charged * moved, true);
     }
 
     /// Returns what to charge.

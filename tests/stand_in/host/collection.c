@@ -44,6 +44,22 @@ SCENARIO(pause_and_resume) {
   OK(cudaDeviceSynchronize());
 }
 
+/* CUPTI 12 cannot switch the records off beside the long kernel, so they keep coming. */
+SCENARIO(long_pause_beside_a_long_kernel) {
+  Stream *stream;
+  Kernel *paused = stand_in_kernel("paused", MICROSECOND);
+  OK(cudaStreamCreate(&stream));
+  OK(cudaLaunchKernel(stand_in_kernel("long", 500 * MILLISECOND), (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  cupti_otel_pause();
+  OK(cudaDeviceSynchronize());
+  for (int count = 1; count <= 80000; count++) {
+    OK(stand_in_launch(paused));
+    if (count % 100 == 0) usleep(1000);
+    if (count % 20000 == 0) flush();
+  }
+  OK(cudaDeviceSynchronize());
+}
+
 SCENARIO(paused_before_cuda) {
   cupti_otel_pause();
   launch("paused", 1);

@@ -1,7 +1,6 @@
 /* Programs that go on for long. */
 #include "host.h"
 
-#include <malloc.h>
 #include <poll.h>
 
 static Kernel *kernel;
@@ -16,8 +15,7 @@ static size_t heap_after_threads(int count) {
     on_threads(1, launch_once);
     if (started % 250 == 0) OK(cudaDeviceSynchronize()), flush();
   }
-  struct mallinfo2 heap = mallinfo2();
-  return heap.uordblks + heap.hblkhd;
+  return heap_bytes();
 }
 
 /* From 13.0 each thread takes a buffer, of which up to 32 MiB are kept as spares. */

@@ -21,6 +21,7 @@ _Noreturn void fail(const char *condition, const char *file, int line);
 void launch(const char *name, int times);
 /* Calls `work` with 1 to `count`, each on a thread of its own, and waits for them all. */
 void on_threads(int count, void (*work)(int number));
+size_t heap_bytes(void);
 /* Returns when the test closes our stdin. */
 void wait_for_test(void);
 /* Returns when all finished work has been exported, if the program is traced. */

@@ -1,5 +1,7 @@
 #include "host.h"
 
+#include <malloc.h>
+
 void fail(const char *condition, const char *file, int line) {
   fprintf(stderr, "%s:%d: failed: %s\n", file, line, condition);
   _exit(99);
@@ -28,6 +30,11 @@ void on_threads(int count, void (*work)(int)) {
     OK(pthread_create(&jobs[index].thread, NULL, do_job, &jobs[index]));
   }
   for (int index = 0; index < count; index++) OK(pthread_join(jobs[index].thread, NULL));
+}
+
+size_t heap_bytes(void) {
+  struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
 }
 
 void wait_for_test(void) {

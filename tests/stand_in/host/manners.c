@@ -59,10 +59,11 @@ SCENARIO(signals_are_left_alone) {
 static pthread_barrier_t barrier;
 
 static void launch_together(int number) {
-  (void)number;
   pthread_barrier_wait(&barrier);
   launch("add", 10);
   pthread_barrier_wait(&barrier);
+  /* From 13.0 each thread holds a buffer of 256 KiB, which is 64 MiB in all. */
+  if (number == 1) REQUIRE(heap_bytes() < 96 << 20);
   OK(cudaDeviceSynchronize());
 }
 

@@ -54,16 +54,32 @@ static void replay_often(Graph *graph) {
   OK(cudaDeviceSynchronize());
 }
 
-SCENARIO(conditional_graph) {
+static Graph *conditional_graph(void) {
   char *memory;
   Stream *stream;
   Graph *graph, *executable;
-  start();
   OK(cudaMalloc((void **)&memory, 16));
   OK(cudaStreamCreate(&stream));
   stand_in_make_conditional(graph = capture(stream, second, memory));
   OK(cudaGraphInstantiate(&executable, graph, 0));
-  replay_often(executable);
+  return executable;
+}
+
+SCENARIO(conditional_graph) {
+  start();
+  replay_often(conditional_graph());
+}
+
+static void replay_conditional_graph(int number) {
+  (void)number;
+  replay_often(conditional_graph());
+}
+
+SCENARIO(conditional_graphs_side_by_side) {
+  start();
+  on_threads(2, replay_conditional_graph);
+  cupti_otel_pause();
+  on_threads(2, replay_conditional_graph);
 }
 
 SCENARIO(replays_then_reset) {

@@ -97,6 +97,12 @@ SCENARIO(lost_records) {
   OK(cudaDeviceSynchronize());
 }
 
+SCENARIO(record_with_no_call) {
+  launch("add", 1);
+  stand_in_launch_unannounced(stand_in_kernel("stray", MICROSECOND));
+  OK(cudaDeviceSynchronize());
+}
+
 SCENARIO(odd_names) {
   static char huge[1 << 20], nested[1 << 16] = "_Z1f";
   for (size_t at = 0; at + 2 < sizeof huge; at += 2) memcpy(huge + at, "é", 2);

@@ -120,6 +120,8 @@ void stand_in_hang_flushes(void) { flushes_hang = true; }
 
 unsigned stand_in_times_kernels_were_enabled(void) { return kernel_enables; }
 
+int stand_in_records_kernels(void) { return kind_is_enabled[KERNEL]; }
+
 static void wait_as_cupti_12_does(void) {
   if (replays_under_way) misuse("switching kernel records off deadlocks with a replay on another thread");
   for (int device = 0; device < DEVICES; device++) {

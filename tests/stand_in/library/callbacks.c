@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
+#include <unistd.h>
 
 enum { MULTIPLE_SUBSCRIBERS = 39, FATAL_ERROR = 1, DOMAINS = 7, IDS = 64 };
 enum { ENTER, EXIT };
@@ -31,6 +32,7 @@ static const char *const names[DOMAINS][IDS] = {
 atomic_bool is_forked;
 _Thread_local uint32_t correlation;
 static _Thread_local int depth;
+static atomic_int launches_under_way;
 static _Atomic uint32_t next_correlation = 1;
 static _Atomic Callback subscriber;
 static void *user_data;
@@ -68,17 +70,27 @@ static bool launches_or_waits(const Call *call) {
   return call->domain == DRIVER && (strstr(name, "Launch") || strstr(name, "Synchronize"));
 }
 
+static bool launches(const Call *call) { return call->domain == DRIVER && strstr(names[DRIVER][call->id], "Launch"); }
+
+void launch_conditional_graph_as_cupti_13_5_does(void) {
+  if (CUPTI_VERSION < 130500 || !subscriber) return;
+  usleep(50);
+  if (launches_under_way > 1) misuse("launching a conditional graph deadlocks with a launch on another thread");
+}
+
 int enter(const Call *call) {
   static pthread_once_t started = PTHREAD_ONCE_INIT;
   pthread_once(&started, start_driver);
   if (depth++ == 0) correlation = next_correlation++;
   deliver_call(call, ENTER, NULL);
   launches_and_waits_under_way += launches_or_waits(call);
+  launches_under_way += launches(call);
   return is_forked ? NOT_INITIALIZED : 0;
 }
 
 int leave(const Call *call, int result) {
   launches_and_waits_under_way -= launches_or_waits(call);
+  launches_under_way -= launches(call);
   deliver_call(call, EXIT, &result);
   depth--;
   return result;
@@ -98,6 +110,11 @@ void stand_in_pretend_launch(Kernel *kernel) {
   data.site = EXIT;
   deliver(DRIVER, ID_cuLaunchKernel, &data);
   deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
+}
+
+void stand_in_launch_unannounced(Kernel *kernel) {
+  correlation = next_correlation++;
+  submit((Work){KERNEL, kernel, {1, 1, 1}, {1, 1, 1}, .shared_bytes = 0}, NULL);
 }
 
 void announce_resource(uint32_t id, const void *descriptor) {

@@ -177,6 +177,7 @@ int instantiate(Graph **executable, Graph *graph) {
 
 int launch_graph(Graph *executable, Stream *stream) {
   size_t count = executable->node_count - (executable->is_conditional && executable->replays++ % 2);
+  if (executable->is_conditional) launch_conditional_graph_as_cupti_13_5_does();
   replays_under_way++;
   for (size_t node = 0; node < count; node++) run(&executable->nodes[node], or_default(stream), executable);
   replays_under_way--;

@@ -155,10 +155,9 @@ impl Machine {
         let request = self.parent.filter(Parent::is_sampled).map(|it| u128::from_le_bytes(it.trace_id) as u64);
         let choice = chooser.choose(Offer { nodes, request, starts_step: std::mem::take(&mut self.has_waited), need });
         let weight = match choice {
-            Choice::Record(weight) => weight,
-            Choice::Protect => 1.0,
-            Choice::Either => self.is_on.into(),
+            Choice::Either if !self.is_on => 0.0,
             Choice::Skip => 0.0,
+            _ => choice.weight(),
         };
         if std::mem::replace(&mut self.is_on, weight > 0.0) != self.is_on {
             (self.now, self.switches) = (self.now + SWITCH, self.switches + 1);

@@ -206,6 +206,18 @@ fn when_all_requests_are_sampled_most_of_the_budget_goes_on_whole_ones() {
 }
 
 #[test]
+fn sampled_requests_that_are_unlike_the_rest_do_not_bias_the_totals() {
+    let mut machine = Machine::traced(0.02, 4);
+    for number in 1..=2000_u64 {
+        let (mut trace_id, is_sampled) = ([1; 16], number % 50 == 0);
+        trace_id[..8].copy_from_slice(&number.to_le_bytes());
+        machine.parent = Some(Parent { trace_id, span_id: [1; 8], flags: is_sampled.into() });
+        eager_step(&mut machine, if is_sampled { 10 } else { 1 });
+    }
+    check_totals(machine, 0.05);
+}
+
+#[test]
 fn a_span_that_lasts_all_day_does_not_keep_the_records_on() {
     let (_, slowdown) = slowdown(0.02, |machine| {
         machine.parent = Some(Parent { trace_id: [1; 16], span_id: [1; 8], flags: 1 });

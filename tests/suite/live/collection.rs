@@ -1,5 +1,6 @@
 //! When collection starts and stops.
 
+use crate::support::stand_in::Cuda;
 use crate::support::traced::{Program, counts};
 
 #[test]
@@ -35,6 +36,12 @@ fn a_pause_leaves_out_even_a_graph_that_cupti_goes_on_tracing() {
         assert_eq!(outcome.kernels(), counts(&[("before", 1), ("after", 1), ("node", 2)]));
         assert_eq!((outcome.metrics.total("gpu.kernel.launches"), outcome.anomalies()), (4.0, vec![]));
     }
+}
+
+#[test]
+fn a_pause_holds_for_many_launches_even_if_the_records_cannot_be_switched_off() {
+    let outcome = Program::scenario("long_pause_beside_a_long_kernel").on(Cuda::V12_8).trace();
+    assert_eq!(outcome.kernels(), counts(&[("long", 1)]));
 }
 
 #[test]

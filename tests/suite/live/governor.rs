@@ -37,6 +37,12 @@ fn a_conditional_graphs_kernels_are_marked_as_estimated() {
 }
 
 #[test]
+fn conditional_graphs_are_launched_one_at_a_time_even_during_a_pause() {
+    let outcome = Program::scenario("conditional_graphs_side_by_side").on(Cuda::V13_5).trace();
+    assert_eq!((outcome.stdout.as_str(), outcome.spans.of("graph").len()), ("done\n", 400));
+}
+
+#[test]
 fn replays_are_timed_by_events_that_do_not_outlive_their_context() {
     for outcome in restless("replays_then_reset") {
         assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["node"], 1200.0);

@@ -40,7 +40,7 @@ fn our_threads_take_no_signals_and_we_install_no_handler() {
 }
 
 #[test]
-fn launches_from_256_threads_all_arrive() {
+fn launches_from_256_threads_all_arrive_in_bounded_memory() {
     for cuda in [Cuda::V12_8, Cuda::V13_0] {
         let outcome = Program::scenario("many_threads").on(cuda).trace();
         let threads = tally(outcome.spans.named("cudaLaunchKernel").iter().map(|span| span.attribute("thread.id")));

@@ -16,10 +16,10 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry;
 
-use crate::support::HANG;
 use crate::support::stand_in::Cuda;
 use crate::support::telemetry::{SpanExt, hex, tally};
 use crate::support::traced::{Program, counts, span_id};
+use crate::support::{HANG, wait_until};
 
 /// The program whose `main` is given. `test` must be the calling test's name.
 fn program(test: &str, main: impl FnOnce()) -> Program {
@@ -164,6 +164,25 @@ fn any_exporter_can_be_flushed_and_shut_down() {
     // With no summary, the receiver is not expected to have the spans.
     let outcome = program.not_injected().env(FOLDER_VARIABLE, "").trace();
     assert_eq!((outcome.kernels(), outcome.metrics.total("gpu.kernel.launches")), (counts(&[]), 5.0));
+}
+
+#[test]
+fn a_shutdown_that_cupti_12_cannot_follow_at_once_switches_the_records_off_later() {
+    let program = program("a_shutdown_that_cupti_12_cannot_follow_at_once_switches_the_records_off_later", || {
+        let gpu = Builder::new().start().unwrap();
+        if gpu.is_active() {
+            let ask = |name| cuda::<extern "C" fn() -> i32>(name)() != 0;
+            let (mut stream, mut graph) = (0, 0);
+            launch(3);
+            cuda::<extern "C" fn(&mut usize) -> i32>("cudaStreamCreate")(&mut stream);
+            cuda::<extern "C" fn(usize, i32) -> i32>("cudaStreamBeginCapture")(stream, 0);
+            gpu.shutdown();
+            assert!(ask("stand_in_records_kernels"), "switching would have broken the capture");
+            cuda::<extern "C" fn(usize, &mut usize) -> i32>("cudaStreamEndCapture")(stream, &mut graph);
+            wait_until("CUPTI is given up", || !ask("stand_in_records_kernels") && !ask("stand_in_has_subscriber"));
+        }
+    });
+    assert_eq!(program.not_injected().on(Cuda::V12_8).trace().kernels(), counts(&[("add", 3)]));
 }
 
 #[test]

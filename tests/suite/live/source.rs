@@ -168,6 +168,13 @@ fn records_that_are_unknown_or_that_cupti_lost_are_counted() {
 }
 
 #[test]
+fn a_record_whose_call_is_missing_is_exported_and_counted() {
+    let outcome = Program::scenario("record_with_no_call").trace();
+    assert_eq!(outcome.kernels(), counts(&[("add", 1), ("stray", 1)]));
+    assert_eq!(outcome.anomalies(), [(Anomaly::MissingCall, 1)]);
+}
+
+#[test]
 fn odd_names_are_bounded_and_lose_nothing() {
     let outcome = Program::scenario("odd_names").trace();
     let kernels = outcome.kernels();

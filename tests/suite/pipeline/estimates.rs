@@ -51,6 +51,27 @@ fn a_group_with_unmeasured_work_is_marked_and_claims_no_idle_time() {
 }
 
 #[test]
+fn an_unrecorded_copy_is_charged_the_time_of_its_own_direction() {
+    // A call that leaves the direction to CUDA is asked for it only if it gets no record.
+    for is_inferred in [false, true] {
+        let mut program = Program::auto();
+        for weight in [1.0, 0.0, 0.0] {
+            for (direction, nanos) in [(Direction::HostToDevice, 8000), (Direction::DeviceToDevice, 1000)] {
+                let said = if is_inferred && weight > 0.0 { Direction::Unknown } else { direction };
+                let call = program.call("cudaMemcpyAsync", CallKind::Memcpy);
+                program.event(Event::Call(Call { bytes: 64, direction: said, weight, ..call }));
+                let op = program.op(Work::Memcpy { bytes: 64, direction, pageable: false, peers: None }, 0);
+                program.undelivered.extend((weight > 0.0).then_some(Op { end: Time(op.start.0 + nanos), ..op }));
+            }
+        }
+        let collected = program.finish();
+        let times = collected.summary.devices[0].copies.iter().map(|copies| (copies.direction, copies.nanos));
+        let times: Vec<_> = times.filter(|&(_, nanos)| nanos > 0).collect();
+        assert_eq!(times, [(Direction::HostToDevice, 24_000), (Direction::DeviceToDevice, 3000)]);
+    }
+}
+
+#[test]
 fn an_unrecorded_replay_counts_its_graphs_nodes_even_before_they_are_known() {
     let mut program = Program::auto();
     define(&mut program, 1, 0, false);
