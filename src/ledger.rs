@@ -61,7 +61,7 @@ impl DropReason {
             Self::QueueFull => "the collector did not keep up; raise queue_size, or use --mode auto",
             Self::Rejected => "the collector refused them",
             Self::NoCollector => "no collector was listening",
-            Self::Shutdown => "the collector had not taken them by exit; see shutdown_timeout",
+            Self::Shutdown => "the collector had not taken them by exit; if it was only slow, raise shutdown_timeout",
             Self::Bug => "a bug in cupti-otel stopped tracing",
         }
     }

@@ -96,6 +96,22 @@ def test_a_workload_with_no_label_is_left_alone(every_kind):
     assert find(every_kind, "Deployment", "plain") == workload("Deployment", "plain", {"a": "b"})
 
 
+def test_an_overlay_that_names_the_namespace_gives_its_base_the_config_maps(tmp_path):
+    base, overlay = tmp_path / "base", tmp_path / "overlay"
+    base.mkdir(), overlay.mkdir()
+    (base / "workload.yaml").write_text(yaml.safe_dump(workload("Deployment", "traced", LABEL)))
+    (base / "kustomization.yaml").write_text("resources: [workload.yaml]\nnamespace: ml\n")
+    component = os.path.relpath(DEPLOY / "component", overlay)
+    (overlay / "kustomization.yaml").write_text(f"resources: [../base]\ncomponents: [{component}]\nnamespace: ml\n")
+    objects = build(overlay)
+    pod = pod_of(find(objects, "Deployment"))
+    sources = [each for container in pod["containers"] + pod["initContainers"] for each in container.get("envFrom", [])]
+    used = {each["configMapRef"]["name"] for each in sources if "configMapRef" in each}
+    used |= {each["configMap"]["name"] for each in pod["volumes"] if "configMap" in each}
+    assert used == {each["metadata"]["name"] for each in objects if each["kind"] == "ConfigMap"}
+    assert {each["metadata"]["namespace"] for each in objects} == {"ml"}
+
+
 @pytest.fixture(scope="module")
 def dry_run():
     # A variable of our own, so that the test never reaches a developer's cluster by accident.

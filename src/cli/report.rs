@@ -98,6 +98,9 @@ fn attempt(args: &ReportArgs, settings: &Settings) -> Result<ExitCode, Box<dyn E
     if args.html.is_some() && args.html == args.perfetto {
         return Ok(fail(BAD_USAGE, "--html and --perfetto name the same file"));
     }
+    if !args.fail_on.is_empty() && !settings.pipeline.findings.enabled {
+        return Ok(fail(BAD_USAGE, "--fail-on could never fail, since the `findings` setting is false"));
+    }
     let baseline = args.baseline.as_deref().map(|path| read(path, settings, false)).transpose()?;
     let report = read(&args.recording, settings, args.html.is_some() || args.perfetto.is_some())?;
     let comparison = baseline.map(|baseline| Comparison::new(&baseline, &report));
@@ -133,10 +136,16 @@ fn read(path: &Path, settings: &Settings, wants_timeline: bool) -> Result<Report
     Ok(with_progress("reading", bytes, |progress| Report::read(&mut recording, settings, wants_timeline, progress))?)
 }
 
-pub fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), String> {
-    if Recording::open(path).is_ok() {
+/// For a path that is about to be written. A pipe is not looked into, which would wait for a writer.
+pub fn spare_recording(path: &Path) -> Result<(), String> {
+    if path.is_file() && Recording::open(path).is_ok() {
         return Err(format!("{} is a recording, so it was left as it is. Give another path", path.display()));
     }
+    Ok(())
+}
+
+pub fn save(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), String> {
+    spare_recording(path)?;
     let attempt = || {
         let mut out = BufWriter::new(File::create(path)?);
         write(&mut out)?;

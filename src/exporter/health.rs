@@ -75,9 +75,9 @@ impl State {
             }
             Err(Failure { kind, cause }) => {
                 let consequence = if kind.is_retryable() {
-                    "The program runs on, and we keep trying while the queue has room"
+                    "We keep trying until the exit, while the queue has room"
                 } else {
-                    "The program runs on, and what is refused is dropped"
+                    "What is refused is dropped"
                 };
                 self.failed(now, signal, format!("cannot export to {destination}: {cause}"), consequence)
             }

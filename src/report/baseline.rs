@@ -14,6 +14,8 @@ pub struct Comparison {
     pub kernels: Vec<Change>,
     /// Time in kernels, then and now.
     pub kernel_nanos: [u64; 2],
+    /// What is missing from the baseline.
+    pub flaws: Vec<String>,
 }
 
 pub struct Change {
@@ -102,6 +104,7 @@ impl Comparison {
         let mut kernels: Vec<Change> =
             pairs.into_iter().map(|(name, [before, after])| Change { name, before, after }).collect();
         kernels.sort_by(|one, other| other.nanos().abs().total_cmp(&one.nanos().abs()));
-        Self { kernels, kernel_nanos }
+        let flaws = baseline.flaws.iter().map(|flaw| flaw.replacen("The recording", "The baseline", 1)).collect();
+        Self { kernels, kernel_nanos, flaws }
     }
 }

@@ -53,7 +53,10 @@ impl Limits {
         // Otherwise a build whose tracing broke would pass for ever.
         let unmeasured = (time.observed() == 0).then(|| (false, "no GPU work was timed".to_owned()));
         let outcome = |(guard, check): (_, Option<(bool, String)>)| {
-            let (passed, message) = check.map(|check| unmeasured.clone().unwrap_or(check))?;
+            let (passed, message) = match check.map(|check| unmeasured.clone().unwrap_or(check))? {
+                (true, _) if !report.flaws.is_empty() => (false, "part of the recording is missing".to_owned()),
+                check => check,
+            };
             Some(Outcome { guard, passed, message })
         };
         checks.into_iter().filter_map(outcome).collect()
@@ -65,6 +68,9 @@ fn share(share: f64) -> String {
 }
 
 fn slowdown(limit: f64, comparison: &Comparison) -> (bool, String) {
+    if !comparison.flaws.is_empty() {
+        return (false, "part of the baseline is missing".to_owned());
+    }
     let least = comparison.kernel_nanos[1] as f64 * LEAST_SHARE;
     let matters = |change: &&Change| change.after.as_ref().is_some_and(|after| after.nanos as f64 >= least);
     let compared = comparison.kernels.iter().filter(matters).filter_map(|it| Some((it.slowdown()?, it.name.as_str())));

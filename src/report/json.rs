@@ -35,7 +35,7 @@ pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Ou
         "straggler": ranks::straggler(summaries).map(straggler),
         "baseline": comparison.map(|it| it.kernels.iter().map(change).collect::<Value>()),
         "guards": outcomes.iter().map(outcome).collect::<Value>(),
-        "warnings": text::warnings(report),
+        "warnings": text::warnings(report, comparison),
     })
 }
 

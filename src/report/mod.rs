@@ -18,7 +18,7 @@ use crate::exporter::SpanBatch;
 use crate::pipeline::{Observer, Pipeline, Sink};
 use crate::recording::{Recording, RecordingError};
 use crate::replay::Playback;
-use crate::settings::{Sampler, Settings};
+use crate::settings::{Sampler, Settings, Thresholds};
 use crate::summary::render::totals;
 use crate::summary::{KernelTotal, Summary};
 
@@ -29,6 +29,7 @@ pub struct Report {
     pub summaries: Vec<Summary>,
     /// What is missing from the recording.
     pub flaws: Vec<String>,
+    pub thresholds: Thresholds,
     /// Empty unless it was asked for.
     pub timeline: Timeline,
 }
@@ -73,7 +74,7 @@ impl Report {
         }
         flaws.truncate(MOST_FLAWS);
         let timeline = observer.map(|_| capture.take().finish(&summaries)).unwrap_or_default();
-        Ok(Self { summaries, flaws, timeline })
+        Ok(Self { summaries, flaws, thresholds: settings.pipeline.findings, timeline })
     }
 
     /// Over all devices and processes, hottest first.

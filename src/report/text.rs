@@ -6,29 +6,49 @@ use super::guards::Outcome;
 use crate::summary::KernelTotal;
 use crate::summary::render::{paragraphs, problems, sections, short_name, table};
 use crate::summary::units::duration;
+use crate::summary::verdict::all_time;
 
 const MOST_FINDINGS: usize = 30;
 const MOST_KERNELS: usize = 15;
 
 pub fn render(report: &Report, comparison: Option<&Comparison>, outcomes: &[Outcome]) -> String {
     let mut sections = sections("cupti-otel report", &report.summaries, MOST_FINDINGS, MOST_KERNELS);
-    if report.summaries.iter().all(|summary| summary.findings.is_empty()) {
-        sections[0].push("  No findings.".to_owned());
-    }
+    sections[0].extend(remarks(report).into_iter().map(|remark| format!("  {remark}")));
     sections.extend(comparison.map(changes));
-    sections.push(warnings(report).iter().map(|warning| format!("  {warning}")).collect());
+    sections.push(warnings(report, comparison).iter().map(|warning| format!("  {warning}")).collect());
     let outcome =
         |it: &Outcome| format!("  {:<6}  --{}: {}", if it.passed { "passed" } else { "FAILED" }, it.guard, it.message);
     sections.push(outcomes.iter().map(outcome).collect());
     paragraphs(&sections)
 }
 
+/// On what the findings leave out.
+fn remarks(report: &Report) -> Vec<String> {
+    if !report.thresholds.enabled {
+        return vec!["The search for findings is off: see the `findings` setting.".to_owned()];
+    }
+    let findings = || report.summaries.iter().flat_map(|summary| &summary.findings);
+    let (time, mut remarks) = (all_time(&report.summaries), Vec::new());
+    if findings().next().is_none() {
+        remarks.push("No findings.".to_owned());
+    }
+    let is_long = u128::from(time.longest_gap) >= report.thresholds.long_gap.as_nanos();
+    if is_long && time.longest_gap > time.idle / 4 && findings().all(|it| it.nanos < time.longest_gap / 2) {
+        remarks.push(format!(
+            "Its longest gap, {}, is no finding: it was in the warm-up, which --start leaves out, or between requests.",
+            duration(time.longest_gap)
+        ));
+    }
+    remarks
+}
+
 /// Why the report may not be the whole story.
-pub fn warnings(report: &Report) -> Vec<String> {
+pub fn warnings(report: &Report, comparison: Option<&Comparison>) -> Vec<String> {
     let problems = problems(&report.summaries).into_iter().map(|line| line.trim_start().to_owned());
     let lost: u64 = report.summaries.iter().map(|summary| summary.records.dropped_total()).fold(0, u64::saturating_add);
     let lost = (lost > 0).then(|| format!("Records that were lost before they were recorded: {lost}"));
-    problems.chain(lost).chain(report.flaws.iter().cloned()).collect()
+    let flaws = report.flaws.iter().chain(comparison.into_iter().flat_map(|comparison| &comparison.flaws));
+    problems.chain(lost).chain(flaws.cloned()).collect()
 }
 
 fn changes(comparison: &Comparison) -> Vec<String> {

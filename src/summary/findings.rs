@@ -93,6 +93,11 @@ pub fn is_communication(short_kernel_name: &str) -> bool {
     short_kernel_name.starts_with("nccl")
 }
 
+fn names_a_collective(range: &str) -> bool {
+    let letters = range.replace(['_', '-', ' '], "").to_lowercase();
+    ["allreduce", "allgather", "alltoall", "reducescatter", "barrier"].iter().any(|name| letters.contains(name))
+}
+
 impl Finding {
     pub fn innermost_range(&self) -> Option<&str> {
         self.range.as_deref()?.rsplit(RANGE_SEPARATOR).next()
@@ -143,6 +148,9 @@ impl Finding {
             }
             Kind::IdleGap if self.subject.as_deref() == Some(NOT_STARTED) => {
                 "Look for another process on this GPU, or a host function or event that the stream waits for."
+            }
+            Kind::IdleGap if self.subject.is_none() && self.innermost_range().is_some_and(names_a_collective) => {
+                "A collective lasts until its slowest rank joins. A report of all ranks names it."
             }
             Kind::IdleGap if self.subject.is_some() => {
                 "Make that call once at the start, or while the GPU has work queued."

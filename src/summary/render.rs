@@ -172,7 +172,7 @@ pub fn problems(summaries: &[Summary]) -> Vec<String> {
     lines.extend(anomalies.into_iter().filter(|(_, [number])| *number > 0).map(|(anomaly, [number])| {
         let what = match anomaly {
             Anomaly::Untimed => "Operations with no times (still running at exit, or after a fault)",
-            Anomaly::MissingRecord => "Launches of which CUPTI gave no record (is another profiler running?)",
+            Anomaly::MissingRecord => "Launches with no record (lost, cut off, or taken by another profiler)",
             Anomaly::MissingCall => "Operations whose call was not seen",
             Anomaly::Stall => "Times that GPU work was found unfinished long after its launch",
             Anomaly::UnclosedRange => "NVTX ranges that were never closed",

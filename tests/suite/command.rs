@@ -145,6 +145,7 @@ fn bad_usage_or_configuration_exits_2_before_the_program_starts() {
         (["--mode", "fast"], "cupti-otel: --mode: \"fast\" is not allowed; use auto or full\n"),
         (["--endpoint", ""], "cupti-otel: --endpoint: the value is empty\n"),
         (["--config", "/no/such.yaml"], "cupti-otel: --config: cannot read /no/such.yaml: No such file"),
+        (["--config", "/dev/zero"], "cupti-otel: --config: cannot read /dev/zero: "),
         (["--endpiont\x1b[2J", "x"], "error: unexpected argument '--endpiont"),
     ] {
         let (code, stdout, stderr) = outcome(cupti_otel(&["run"]).args(flags).args(["--", "echo", "started"]));

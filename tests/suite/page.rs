@@ -52,6 +52,7 @@ fn findings_come_first_and_lead_to_the_timeline() {
     assert_eq!(browser.text("h1"), document["headline"]);
     let sections = browser.evaluate("[...document.querySelectorAll('section:not([hidden])')].map((it) => it.id)");
     assert_eq!(sections, json!(["findings", "timeline", "kernels", "baseline"]));
+    assert!(browser.text("#colours").contains("host waits") && !browser.text("#colours").contains("NCCL"));
     let shown = browser.text("#findings");
     for finding in document["findings"].as_array().unwrap() {
         assert!(

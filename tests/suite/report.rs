@@ -15,10 +15,11 @@ use prost::Message;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::pipeline::program::span;
 use crate::real_data::{GPT2, TOUR};
 use crate::support::collected::{in_mode, replayed};
 use crate::support::planted::PLANTED;
-use crate::support::telemetry::labels;
+use crate::support::telemetry::{hex, labels};
 
 pub const SLOW: &str = "tests/data/slow.rec";
 pub const MENDED: &str = "tests/data/mended.rec";
@@ -148,6 +149,44 @@ fn a_guard_fails_when_nothing_was_timed() {
 }
 
 #[test]
+fn a_guard_does_not_pass_for_want_of_a_whole_recording_or_of_a_search() {
+    let folder = TempDir::new().unwrap();
+    let [cut, config] = ["cut.rec", "settings.yaml"].map(|name| folder.path().join(name).display().to_string());
+    fs::write(&cut, &fs::read(SLOW).unwrap()[..100_000]).unwrap();
+    fs::write(&config, "findings: false\n").unwrap();
+    for (arguments, status, said) in [
+        (&[&cut, "--fail-on", "late_load"][..], 1, "--fail-on: part of the recording is missing"),
+        (&[SLOW, "--baseline", &cut, "--max-slowdown", "50%"], 1, "--max-slowdown: part of the baseline is missing"),
+        (&[SLOW, "--baseline", &cut], 0, "The baseline is cut off"),
+        (&[SLOW, "--config", &config, "--fail-on", "any"], 2, "the `findings` setting is false"),
+        (&[SLOW, "--config", &config], 0, "The search for findings is off"),
+    ] {
+        let (found, printed) = report(arguments);
+        assert!(found == status && printed.contains(said), "{arguments:?}: {found}, {printed}");
+    }
+}
+
+#[test]
+fn a_long_gap_that_is_no_finding_is_accounted_for() {
+    let remark = |recording| report(&[recording]).1.contains("is no finding: it was in the warm-up");
+    assert_eq!(["tests/data/stalls.rec", SLOW, MENDED].map(remark), [true, false, false]);
+}
+
+#[test]
+fn a_finding_under_the_applications_span_names_it() {
+    let folder = TempDir::new().unwrap();
+    let path = alter(SLOW, &folder.path().join("traced.rec"), |event| match event {
+        Event::Call(call) => call.parent = Some(span(7)),
+        Event::RangeStart(range) => range.parent = Some(span(7)),
+        _ => {}
+    });
+    let (span_id, trace_id) = (hex(&span(7).span_id), hex(&span(7).trace_id));
+    let worst = &json(&[&path])["findings"][0]["worst"];
+    assert_eq!((worst["span_id"].as_str(), worst["trace_id"].as_str()), (Some(&*span_id), Some(&*trace_id)));
+    assert!(report(&[&path]).1.contains(&format!("span {span_id} of trace {trace_id}")));
+}
+
+#[test]
 fn thresholds_come_from_the_settings_file() {
     let folder = TempDir::new().unwrap();
     let config = folder.path().join("settings.yaml");
@@ -184,6 +223,7 @@ fn the_rank_with_more_work_is_the_straggler() {
     assert_eq!(document["straggler"]["rank"], 1);
     // Gloo's own threads make the copies, while the range is on the main thread.
     assert_eq!(document["findings"][0]["range"], "all_reduce");
+    assert!(document["findings"][0]["advice"].as_str().unwrap().contains("its slowest rank"));
     assert!(
         (0..3).all(|rank| printed.lines().any(|line| line.contains('%') && line.ends_with(&format!("rank {rank}")))),
         "{printed}"

@@ -3,6 +3,10 @@
 
 const MOST_ROWS = 200;
 const MOST_SPLITS = 64;
+const SLICES = {
+  finding: "finding", range: "NVTX range", call: "CUDA call", wait: "host waits",
+  compute: "kernel", communication: "NCCL kernel", copy: "copy or memset",
+};
 const PARTS = { compute: "compute", communication: "communication", copies: "copy", idle: "idle", unobserved: "unobserved" };
 
 const data = JSON.parse(byId("data").textContent);
@@ -19,6 +23,8 @@ function showOverview() {
   const devices = report.processes.flatMap((process, at) => process.devices.map((device) => ({ ...device, at, rank: process.rank })));
   devices.sort((one, other) => one.rank - other.rank);
   byId("time").append(...devices.slice(0, MOST_SPLITS).map(split), rest(devices.length - MOST_SPLITS));
+  const drawn = Object.entries(SLICES).filter(([colour]) => data.labels.some(([category]) => category === colour));
+  byId("colours").append(...drawn.map(([colour, meaning]) => element("span", painted("i", colour), meaning)));
 }
 
 function split({ id, model, time, at }) {

@@ -136,6 +136,9 @@ fn each_reason_why_there_can_be_no_profile_is_named() {
     }
     let output = unarmed.folder.path().join("gpu.pb.gz");
     assert_fails(ask(unarmed.running.pid(), "1s", &output.join("below")), 2, "cannot write");
+    let recording = output.with_extension("rec");
+    std::fs::copy("tests/data/ranges.rec", &recording).unwrap();
+    assert_fails(ask(unarmed.running.pid(), "1s", &recording), 2, "is a recording, so it was left as it is");
     assert_fails(ask(std::process::id(), "1s", &output), 1, "it is not traced");
     assert_fails(ask(u32::MAX, "1s", &output), 1, "no such process");
     assert!(!output.exists());
