@@ -1,11 +1,12 @@
 //! GPU work lands under the span, step or range that launched it.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::harness::{GPU, PROGRAMS, Traced, built, command, nvcc};
+use crate::harness::{GPU, PROGRAMS, Traced, built, command, nvcc, scratch, succeed};
 use crate::support::telemetry::{SpanExt, hex};
 
 fn check_tokio_service(traced: &Traced) {
@@ -30,8 +31,13 @@ fn linked_and_injected_at_once_gives_no_duplicates() {
 
 /// The run, and each request's span id with the number of kernels that it launched.
 fn python_requests(mode: &str) -> (Traced, BTreeMap<String, usize>) {
+    python_requests_under(&built("cupti-otel"), mode)
+}
+
+fn python_requests_under(tracer: &str, mode: &str) -> (Traced, BTreeMap<String, usize>) {
     let _shared = GPU.read();
-    let traced = Traced::run(&[], &["python", &format!("{PROGRAMS}/contexts.py"), mode]);
+    let program = format!("{PROGRAMS}/contexts.py");
+    let traced = Traced::of(&mut command(&[tracer, "run", "--summary", "--", "python", &program, mode]));
     let report: Value = serde_json::from_str(traced.stdout.lines().last().unwrap()).unwrap();
     let request =
         |it: &Value| (it["span_id"].as_str().unwrap().to_owned(), it["kernels"].as_u64().unwrap_or(0) as usize);
@@ -57,6 +63,18 @@ python_modes! {
     uvloop_tasks_have_exactly_their_own_kernels: "uvloop", 64;
     work_sent_to_a_thread_keeps_its_span: "to_thread", 64;
     spawned_workers_keep_their_spans: "spawn", 8;
+}
+
+#[test]
+fn the_installed_wheel_traces_pytorch_with_its_context() {
+    let wheel = env::var("CUPTI_OTEL_TEST_WHEEL").expect("CUPTI_OTEL_TEST_WHEEL names a wheel from packaging/build");
+    let place = scratch("wheel");
+    succeed(&mut command(&["python", "-m", "venv", "--without-pip", &place]));
+    succeed(&mut command(&["python", "-m", "pip", "--python", &place, "install", "--no-index", "--no-deps", &wheel]));
+    let (traced, expected) = python_requests_under(&format!("{place}/bin/cupti-otel"), "asyncio");
+    let mut owned = traced.spans.kernels_by_owner();
+    owned.remove("");
+    assert_eq!((owned, 64), (expected.clone(), expected.len()));
 }
 
 #[test]
