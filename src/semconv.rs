@@ -103,7 +103,7 @@ attributes! { METRIC_ATTRIBUTES:
     STATE = "cupti_otel.state", "`tracing`, `paused`, `no_driver`, `no_cupti`, `other_tool` or `failed`";
     BASIS = "cupti_otel.basis", "`measured`; `counted`, with an estimated time; or `estimated` in number too";
     COST = "cupti_otel.cost", "`attachment`, which any CUPTI tool pays, or `tracing`, which `overhead_budget` limits";
-    ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `stall`, `unclosed_range` or `extra_pop`";
+    ANOMALY = "cupti_otel.anomaly", "`untimed`, `missing_record`, `missing_call`, `stall`, `unclosed_range`, `extra_pop` or `uncounted_replay`";
 }
 
 attributes! { RESOURCE_ATTRIBUTES:

@@ -126,11 +126,12 @@ impl Control {
 
     fn follow_profiler(&mut self, hooks: &Hooks) -> Result<(), SourceError> {
         let is_needed = activity::is_needed();
+        if !is_needed && !self.has_handed_over && activity::is_handed_over() {
+            // A profiler that tired of waiting for us has come and gone, and may have switched our records off.
+            self.has_handed_over = true;
+            switch::disown();
+        }
         if std::mem::replace(&mut self.has_handed_over, is_needed) == is_needed {
-            // A profiler that tired of waiting for us may have come and gone.
-            if !is_needed && activity::is_handed_over() {
-                self.owner.hand_over(false);
-            }
             return Ok(());
         }
         log::debug(if is_needed { "a profiler in the program has the GPU's records" } else { "the profiler is done" });

@@ -299,12 +299,17 @@ impl Pipeline {
         self.queue_items();
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));
         self.correlator.drain(releaser(&mut self.traces, &mut self.outputs));
+        self.outputs.estimator.graphs.forget_all();
         self.traces.finish(&mut self.outputs);
         self.profiles.export(self.now, &mut self.outputs);
     }
 
     pub fn collect_metrics(&mut self) {
-        let Outputs { directory, metrics, findings, ledger, sink, .. } = &mut self.outputs;
+        let Outputs { directory, estimator, metrics, findings, ledger, sink, .. } = &mut self.outputs;
+        match estimator.graphs.take_uncounted() {
+            0 => {}
+            replays => metrics.note(Anomaly::UncountedReplay, replays),
+        }
         metrics.count_findings(findings.counts());
         metrics.collect(self.now, &ledger.counts(), directory, sink.as_ref());
     }

@@ -127,6 +127,7 @@ pub enum Anomaly {
     Stall,
     UnclosedRange,
     ExtraPop,
+    UncountedReplay,
 }
 
 impl Anomaly {
@@ -138,6 +139,7 @@ impl Anomaly {
             Self::Stall => "stall",
             Self::UnclosedRange => "unclosed_range",
             Self::ExtraPop => "extra_pop",
+            Self::UncountedReplay => "uncounted_replay",
         }
     }
 }

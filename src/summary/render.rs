@@ -177,6 +177,7 @@ pub fn problems(summaries: &[Summary]) -> Vec<String> {
             Anomaly::Stall => "Times that GPU work was found unfinished long after its launch",
             Anomaly::UnclosedRange => "NVTX ranges that were never closed",
             Anomaly::ExtraPop => "NVTX pops or ends with no open range",
+            Anomaly::UncountedReplay => "Replays of graphs that were never recorded, whose work is in no total",
         };
         format!("  {what}: {}", count(number))
     }));

@@ -45,8 +45,9 @@ void stand_in_replace_clock(void);
 void stand_in_report_fatal_error(void);
 /* The running kernel hits an illegal address. */
 void stand_in_fault(void);
-/* The next flush never returns. */
-void stand_in_hang_flushes(void);
+/* Meanwhile no flush returns. */
+void stand_in_hang_flushes(int must_hang);
+int stand_in_has_hung_flush(void);
 unsigned stand_in_times_kernels_were_enabled(void);
 int stand_in_records_kernels(void);
 int stand_in_has_subscriber(void);

@@ -12,6 +12,7 @@ pub mod orders;
 mod sampler;
 mod stacks;
 mod turns;
+mod unrun;
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -23,9 +24,11 @@ use std::time::Duration;
 use self::contexts::Known;
 use self::sampler::Sampler;
 use self::stacks::Stacks;
+use self::unrun::UnrunGraphs;
 use super::abi::{self, CallbackData, Context, ModuleData, ResourceData};
 use super::callbacks::{HOOKS, Hooks};
 use super::catalog::{Function, Role};
+use super::cuda::Handle;
 use super::health::{self, Health};
 use super::inbox::NAMES;
 use super::switch::gate::wait_until;
@@ -62,6 +65,7 @@ pub struct Sampling {
     /// A module was loaded, so a kernel's handle may be one that was used before.
     has_loaded: AtomicBool,
     has_new_kernel: AtomicBool,
+    pub unrun: UnrunGraphs,
     /// Asking the sampler could enable nothing more.
     is_ready: AtomicBool,
     is_enabled: AtomicBool,
@@ -92,6 +96,7 @@ impl Sampling {
             seen: (0..SEEN_BITS / 64).map(|_| AtomicU64::new(0)).collect(),
             has_loaded: false.into(),
             has_new_kernel: false.into(),
+            unrun: UnrunGraphs::default(),
             is_ready: false.into(),
             is_enabled: false.into(),
             replays: 0.into(),
@@ -178,13 +183,15 @@ impl Sampling {
             // SAFETY: the catalog chose the reader by this function's name.
             CallKind::Kernel => unsafe { function.grid.kernel(data.arguments) },
             CallKind::Graph => (self.replays.fetch_add(1, Relaxed), 0).1,
-            // Its kernels may never have run.
-            _ if function.role == Role::Instantiate => return self.has_loaded.store(true, Relaxed),
+            _ if function.role == Role::BeginCapture => return self.unrun.begin_capture(),
             _ => return,
         };
         let (seen, bit) = self.seen(data.context_id, kernel);
         let is_new = seen.load(Relaxed) & bit == 0;
-        if is_new || self.has_loaded.load(Relaxed) {
+        // SAFETY: the graph is a replay's first argument.
+        let executable = unsafe { data.arguments.as_ref() }.filter(|_| function.kind == CallKind::Graph);
+        let is_unrun = executable.is_some_and(|&executable| self.unrun.take(executable as Handle));
+        if is_new || is_unrun || self.has_loaded.load(Relaxed) {
             // SAFETY: passed on from the callback.
             unsafe { self.prepare_for_new_kernel(hooks, data) };
             // Only now, so that another thread that launches it meanwhile waits too.
@@ -211,6 +218,7 @@ impl Sampling {
             let device = decode::device(unsafe { hooks.cupti.device_id(data.context) }.unwrap_or(0));
             self.post(Note::Context(Known { handle: data.context as usize, device }));
         }
+        self.unrun.note_new_kernel();
         self.has_new_kernel.store(true, SeqCst);
         if is_new_context || !self.is_ready.load(SeqCst) {
             gate::step_out(|| self.ask_and_wait());

@@ -170,8 +170,7 @@ impl Sampler {
                 Note::Module { .. } | Note::ModuleUnloaded(_) => self.unread_modules.push_back(note),
             }
         }
-        // The thread that destroys a context waits for its last samples, but not for ever.
-        if self.shared.is_stuck.load(SeqCst) || self.shared.unloading.load(SeqCst) == 0 {
+        if self.has_outlasted_waits() {
             destroyed.drain(..).for_each(|handle| self.contexts.remove(handle));
         }
         if must_drain && self.contexts.is_any_enabled() {
@@ -181,6 +180,22 @@ impl Sampler {
             self.drain();
         }
         destroyed.into_iter().for_each(|handle| self.contexts.remove(handle));
+    }
+
+    /// The thread that destroys a context waits for its last samples, but not for ever.
+    fn has_outlasted_waits(&self) -> bool {
+        self.shared.is_stuck.load(SeqCst) || self.shared.unloading.load(SeqCst) == 0
+    }
+
+    /// Before each use of the contexts, since the mail may have been read long ago.
+    fn forget_dead_contexts(&mut self) {
+        let mail = self.shared.mail();
+        for note in &mail.notes {
+            match note {
+                Note::ContextDestroyed(handle) if self.has_outlasted_waits() => self.contexts.remove(*handle),
+                _ => {}
+            }
+        }
     }
 
     /// False if there was none.
@@ -202,6 +217,7 @@ impl Sampler {
 
     fn drain(&mut self) {
         self.read_all_modules();
+        self.forget_dead_contexts();
         self.contexts.drain();
         self.post_samples();
     }
@@ -302,6 +318,7 @@ impl Sampler {
         if idle::is_any_stream_capturing() {
             return;
         }
+        self.forget_dead_contexts();
         self.contexts.enable();
         self.turns.pay_for_switch(closed.held_since.elapsed() + FIRST_LAUNCH_COST);
         log::debug(format_args!("enabling PC sampling took {:.0?}", closed.held_since.elapsed()));
@@ -345,6 +362,7 @@ impl Sampler {
         let began = Instant::now();
         self.shared.is_ready.store(false, SeqCst);
         self.read_all_modules();
+        self.forget_dead_contexts();
         self.contexts.disable();
         self.freeze = None;
         self.turns.pay_for_switch(began.elapsed());

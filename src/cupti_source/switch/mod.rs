@@ -127,9 +127,10 @@ pub struct Freeze {
 }
 
 impl Freeze {
-    /// With `prefer_off`, it first switches them off if it can.
+    /// With `prefer_off`, it first switches them off if it can, and no launch under way needs them.
     pub fn take(hooks: &Hooks, prefer_off: bool) -> Self {
         let mut rules = rules();
+        let prefer_off = prefer_off && PINS.load(Acquire) == 0;
         let on = rules.is_allowed && !prefer_off && (hooks.pacer.is_none() || State::now().is_on());
         rules.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
         (rules.is_frozen, rules.has_refused) = (true, false);

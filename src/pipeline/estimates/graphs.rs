@@ -32,44 +32,59 @@ pub struct Template {
     has_varied: bool,
     /// Replays from before any was recorded.
     unknown_replays: u64,
+    /// Of any version. With no lines, it then holds nothing that has records.
+    pub was_recorded: bool,
     /// Its replays that are still with the correlator. It outlives its graph until they have left.
     waiting: u32,
     is_gone: bool,
 }
 
 #[derive(Default)]
-pub struct Graphs(HashMap<u32, Template>);
+pub struct Graphs {
+    templates: HashMap<u32, Template>,
+    /// Replays of graphs that went with their nodes unknown.
+    uncounted: u64,
+}
 
 impl Graphs {
     /// Events run ahead of launches, so the version before is still in use here.
     pub fn define(&mut self, graph: Graph) {
-        if self.0.len() >= MOST_GRAPHS {
-            self.0.clear();
+        if self.templates.len() >= MOST_GRAPHS {
+            self.forget_all();
         }
-        self.0.insert(graph.number, Template { graph, ..Template::default() });
+        self.templates.insert(graph.number, Template { graph, ..Template::default() });
     }
 
     pub fn expect_replay(&mut self, number: u32) {
-        self.0.entry(number).and_modify(|template| template.waiting = template.waiting.saturating_add(1));
+        self.templates.entry(number).and_modify(|template| template.waiting = template.waiting.saturating_add(1));
     }
 
     pub fn forget(&mut self, mut number: u32) {
-        while let Some(template) = self.0.get_mut(&number) {
+        while let Some(template) = self.templates.get_mut(&number) {
             template.is_gone = true;
             if template.waiting > 0 {
                 return;
             }
-            number = self.0.remove(&number).map_or(0, |gone| gone.graph.replaces);
+            self.uncounted += template.uncounted();
+            number = self.templates.remove(&number).map_or(0, |gone| gone.graph.replaces);
         }
+    }
+
+    pub fn forget_all(&mut self) {
+        self.uncounted += self.templates.drain().map(|(_, template)| template.uncounted()).sum::<u64>();
+    }
+
+    pub fn take_uncounted(&mut self) -> u64 {
+        std::mem::take(&mut self.uncounted)
     }
 
     /// Gives `assess` the template, if the graph is known.
     pub fn replayed<T>(&mut self, number: u32, assess: impl FnOnce(&mut Template) -> T) -> Option<T> {
-        let replaces = std::mem::take(&mut self.0.get_mut(&number)?.graph.replaces);
+        let replaces = std::mem::take(&mut self.templates.get_mut(&number)?.graph.replaces);
         if replaces != 0 {
             self.inherit(number, replaces);
         }
-        let template = self.0.get_mut(&number)?;
+        let template = self.templates.get_mut(&number)?;
         let assessment = assess(template);
         template.waiting = template.waiting.saturating_sub(1);
         if template.is_gone {
@@ -79,21 +94,26 @@ impl Graphs {
     }
 
     fn inherit(&mut self, number: u32, replaces: u32) -> Option<()> {
-        let before = self.0.get_mut(&replaces)?;
+        let before = self.templates.get_mut(&replaces)?;
         let (lines, places) = match before.waiting {
             0 => (std::mem::take(&mut before.lines), std::mem::take(&mut before.places)),
             _ => (before.lines.clone(), before.places.clone()),
         };
-        let (id, has_varied, unknown_replays) =
-            (before.id, before.has_varied, std::mem::take(&mut before.unknown_replays));
+        let (id, has_varied, was_recorded, unknown_replays) =
+            (before.id, before.has_varied, before.was_recorded, std::mem::take(&mut before.unknown_replays));
         self.forget(replaces);
-        let template = self.0.get_mut(&number)?;
-        *template = Template { lines, places, id, has_varied, unknown_replays, ..std::mem::take(template) };
+        let template = self.templates.get_mut(&number)?;
+        *template =
+            Template { lines, places, id, has_varied, was_recorded, unknown_replays, ..std::mem::take(template) };
         Some(())
     }
 }
 
 impl Template {
+    fn uncounted(&self) -> u64 {
+        if self.was_recorded { 0 } else { self.unknown_replays }
+    }
+
     pub fn is_dynamic(&self) -> bool {
         self.graph.is_dynamic
     }

@@ -159,6 +159,7 @@ impl Estimator {
         // A copy that is recorded is not asked its direction, as its like with no record will be.
         if let (Work::Memcpy { direction, .. }, Direction::Unknown) = (first.work, call.direction)
             && direction != Direction::Unknown
+            && ops.len() == 1
         {
             let nanos = self.add_sample(call, direction, measured);
             correct(Some(What::Copy(direction)).filter(|_| nanos > 0), nanos);
@@ -180,11 +181,13 @@ impl Estimator {
     fn tally(&mut self, call: &Call, direction: Direction) -> &mut Tally {
         let size = if call.kind == CallKind::Kernel { call.variant.into() } else { call.bytes };
         // Two classes for each doubling.
-        let class = Class::of(call, direction, u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8);
-        let any = Class::of(call, direction, ANY_SIZE);
+        let size = u128::from(size).pow(2).checked_ilog2().unwrap_or(0) as u8;
+        let (class, any) = (Class::of(call, direction, size), Class::of(call, direction, ANY_SIZE));
         let place = self.places.get(&class).copied().unwrap_or_else(|| {
             let has_room = self.tallies.len() < MOST_CLASSES;
-            let guess = self.places.get(&any).and_then(|&place| self.tallies[place].mean());
+            // Records may never show this direction, as of a copy between two GPUs by way of the host.
+            let like = [any, Class::of(call, Direction::Unknown, size), Class::of(call, Direction::Unknown, ANY_SIZE)];
+            let guess = like.iter().find_map(|class| self.tallies[*self.places.get(class)?].mean());
             self.place(if has_room { class } else { any }, guess)
         });
         &mut self.tallies[place]
@@ -207,6 +210,7 @@ fn assess_replay(
     estimate: &mut Estimate,
 ) -> usize {
     let (Some(call), ops) = (&mut launch.call, &mut launch.ops) else { return 0 };
+    template.was_recorded |= call.weight > 0.0;
     if call.weight > 0.0 && !ops.is_empty() {
         if !launch.is_overwritten {
             template.measured(ops, call.weight, directory, &mut estimate.parts);

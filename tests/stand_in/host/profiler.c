@@ -66,3 +66,15 @@ SCENARIO(profiled_twice) {
 SCENARIO(profiled_from_the_start) { profile(1); }
 
 SCENARIO(recorded_from_the_start) { profile(0); }
+
+SCENARIO(profiled_during_a_stuck_flush) {
+  work_in_span(1);
+  int (*disable)(uint32_t) = dlsym(RTLD_DEFAULT, "cuptiActivityDisable");
+  flush();
+  stand_in_hang_flushes(1);
+  while (cupti_otel() && !stand_in_has_hung_flush()) usleep(1000);
+  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(KERNEL) || disable(KERNEL));
+  stand_in_hang_flushes(0);
+  flush();
+  work_in_span(2);
+}

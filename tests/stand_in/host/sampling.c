@@ -62,6 +62,38 @@ SCENARIO(late_kernel) {
   launch("late", 5);
 }
 
+static Graph *graph_of(Kernel *kernel) {
+  Graph *graph;
+  Stream *stream;
+  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
+  OK(cudaLaunchKernel(kernel, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  OK(cudaStreamEndCapture(stream, &graph) || cudaGraphInstantiate(&graph, graph, 0));
+  return graph;
+}
+
+SCENARIO(graphs_old_and_new) {
+  Kernel *old = stand_in_kernel("old", MICROSECOND);
+  run(old, 2);
+  Graph *early = graph_of(old), *late = graph_of(stand_in_kernel("late", MICROSECOND));
+  OK(cudaGraphLaunch(early, NULL) || cudaDeviceSynchronize());
+  while (stand_in_is_sampling()) usleep(5000);
+  unsigned enables = stand_in_times_sampling_was_enabled();
+  for (int round = 0; round < 3; round++) OK(cudaGraphLaunch(graph_of(old), NULL));
+  REQUIRE(stand_in_times_sampling_was_enabled() == enables);
+  OK(cudaGraphLaunch(late, NULL));
+  REQUIRE(stand_in_is_sampling() == is_traced());
+  OK(cudaDeviceSynchronize());
+}
+
+/* Its destructor unloads modules, with the loader's lock held. */
+SCENARIO(closed_plugin) {
+  void *plugin = dlopen(getenv("PLUGIN"), RTLD_NOW);
+  REQUIRE(plugin);
+  launch("first", 2);
+  ((void (*)(void))dlsym(plugin, "work"))();
+  OK(dlclose(plugin));
+}
+
 SCENARIO(long_wait) {
   OK(cuInit(0));
   OK(stand_in_launch(stand_in_kernel("long", is_traced() ? 6000ull * MILLISECOND : 1)) || cudaDeviceSynchronize());

@@ -23,7 +23,7 @@ static size_t buffer_count, dropped, to_drop;
 static void (*request)(uint8_t **memory, size_t *size, size_t *most_records);
 static void (*complete)(void *context, uint32_t stream, uint8_t *memory, size_t size, size_t used);
 static bool are_promised_zeroed;
-static atomic_bool flushes_hang;
+static atomic_bool flushes_hang, has_hung_flush;
 static atomic_uint kernel_enables;
 static pthread_key_t writer_key;
 
@@ -116,7 +116,9 @@ void overwrite_ends(uint32_t call, uint64_t end) {
 
 void stand_in_drop_records(unsigned count) { to_drop = count; }
 
-void stand_in_hang_flushes(void) { flushes_hang = true; }
+void stand_in_hang_flushes(int must_hang) { flushes_hang = must_hang; }
+
+int stand_in_has_hung_flush(void) { return has_hung_flush; }
 
 unsigned stand_in_times_kernels_were_enabled(void) { return kernel_enables; }
 
@@ -172,7 +174,10 @@ int cuptiActivityRegisterCallbacks(__typeof__(request) on_request, __typeof__(co
 
 int cuptiActivityFlushAll(uint32_t flags) {
   TRY(refusal(__func__));
-  while (flushes_hang) pause();
+  while (flushes_hang) {
+    has_hung_flush = true;
+    usleep(1000);
+  }
   pthread_mutex_lock(&lock);
   deliver(0, flags & FORCED);
   pthread_mutex_unlock(&lock);

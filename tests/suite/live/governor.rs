@@ -1,5 +1,7 @@
 //! `auto` while it switches the records. The stand-in aborts at the switches that hang or crash the real CUPTI.
 
+use cupti_otel::internal::summary::Anomaly;
+
 use crate::support::stand_in::Cuda;
 use crate::support::telemetry::SpanExt;
 use crate::support::traced::{Outcome, Program, counts};
@@ -15,13 +17,15 @@ fn counts_and_bytes_stay_exact_while_four_threads_capture_update_and_destroy_gra
         let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);
         let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
         // With CUPTI 12, a thread that loses its core in the driver keeps the records off, and some graphs unknown.
-        let replays = if cuda == Cuda::V12_8 { (launches["first"] / 3.0).clamp(2400.0, 4800.0) } else { 4800.0 };
+        let mut anomalies = outcome.anomalies();
+        let unknown = anomalies.pop_if(|(anomaly, _)| *anomaly == Anomaly::UncountedReplay && cuda == Cuda::V12_8);
+        let replays = 4800.0 - unknown.map_or(0, |(_, replays)| replays.min(2400)) as f64;
         assert_eq!(launches, counts(&[("first", 3.0 * replays), ("plain", 4801.0)]), "{cuda:?}, {coverage:?}");
         let bytes = metrics.by("gpu.memcpy.io", "gpu.memcpy.direction");
         assert_eq!(bytes, counts(&[("device_to_device", 8.0 * replays), ("host_to_device", 19_200.0)]));
         assert!(coverage.costs.switches > 100 && coverage.counted > 0 && coverage.estimated > 0, "{coverage:?}");
         assert!((metrics.total("gpu.kernel.time") / (coverage.launches() as f64 * 1e-6) - 1.0).abs() < 0.01);
-        assert_eq!(outcome.anomalies(), []);
+        assert_eq!(anomalies, []);
     }
 }
 

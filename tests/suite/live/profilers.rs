@@ -23,6 +23,12 @@ fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents()
 }
 
 #[test]
+fn we_resume_after_a_profiler_that_could_not_wait_for_us() {
+    let outcome = Program::scenario("profiled_during_a_stuck_flush").trace();
+    assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 10), (span_id(2), 20)].into());
+}
+
+#[test]
 fn a_profiler_that_starts_before_cuda_keeps_cupti() {
     for scenario in ["profiled_from_the_start", "recorded_from_the_start"] {
         let outcome = Program::scenario(scenario).start().finish().said_once("is already using CUPTI");

@@ -84,6 +84,18 @@ fn an_unrecorded_replay_counts_its_graphs_nodes_even_before_they_are_known() {
 }
 
 #[test]
+fn replays_of_a_graph_that_is_never_recorded_are_said_to_be_uncounted() {
+    let mut program = Program::auto();
+    // The first is destroyed and the second outlives the program. The third has no node that gets a record.
+    for (number, weights) in [(1, [0.0, 0.0]), (2, [0.0, 0.0]), (3, [0.0, 1.0])] {
+        define(&mut program, number, 0, false);
+        weights.into_iter().for_each(|weight| replay(&mut program, number, weight, &[]));
+    }
+    program.event(Event::GraphDestroyed { number: 1 });
+    assert_eq!(program.finish().metrics.by("cupti_otel.anomalies", "cupti_otel.anomaly")["uncounted_replay"], 4.0);
+}
+
+#[test]
 fn a_replay_that_overlapped_a_switch_is_counted_once_and_whole() {
     let mut program = Program::auto();
     define(&mut program, 1, 0, false);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{cubin, line, sampled};
-use crate::support::stand_in::Cuda;
+use crate::support::stand_in::{Cuda, built};
 use crate::support::traced::{Outcome, Program, counts, replay};
 
 fn by_kernel(outcome: &Outcome) -> BTreeMap<String, f64> {
@@ -98,6 +98,18 @@ fn under_auto_it_takes_turns_with_tracing_and_comes_back_for_a_new_kernel() {
     let outcome = sampled("late_kernel").set("mode", "auto").trace();
     assert_eq!((by_kernel(&outcome)["late"], outcomes(&outcome)[1]), (50.0, 0.0));
     assert_eq!(outcome.state(), "tracing");
+}
+
+#[test]
+fn it_comes_on_for_a_graphs_first_replay_only_if_that_may_hold_a_new_kernel() {
+    let outcome = sampled("graphs_old_and_new").set("pc_sampling", "armed").set("mode", "auto").trace();
+    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name"), counts(&[("late", 1.0), ("old", 6.0)]));
+}
+
+#[test]
+fn closing_a_library_does_not_wait_for_its_stacks_to_be_named() {
+    // A wait that runs out is told.
+    assert_eq!(by_kernel(&sampled("closed_plugin").env("PLUGIN", built("plugin.so")).trace())["plugin"], 10.0);
 }
 
 #[test]

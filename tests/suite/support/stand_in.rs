@@ -90,6 +90,7 @@ fn build(folder: &Path) {
     // The loader stops at a broken file, and so never reaches the machine's real driver.
     fs::write(without_driver, "").unwrap();
     compile("host", "host", &["-rdynamic", "V13_0/libcuda.so.1"]);
+    compile("plugin.so", "plugin", &["-shared", "-fPIC"]);
     compile("thread_context.so", "thread_context", &["-shared", "-fPIC"]);
     compile("thread_context.o", "thread_context", &["-c"]);
     compile("host_with_thread_context", "host", &["-rdynamic", "thread_context.o", "V13_0/libcuda.so.1"]);

@@ -1,6 +1,6 @@
 //! Takes native return addresses on the program's threads, and names them on ours.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -12,15 +12,15 @@ use object::read::elf::{FileHeader, SectionHeader, Sym};
 use object::{LittleEndian, ReadCache, elf};
 
 use super::intern;
+use crate::cupti_source::foreign_context;
 use crate::event::{Frame, HostFrame};
 use crate::pipeline::kernel_name::KernelName;
 
 const MOST_ADDRESSES: usize = 1 << 15;
-/// In all libraries, at 16 bytes each. Past it, only exported functions have names.
+/// In all libraries, at 16 bytes each. Past it, only exported functions have names, and past twice that none.
 const MOST_SYMBOLS: usize = 1 << 19;
 const MOST_LIBRARIES: usize = 1024;
 const LONGEST_SYMBOL: usize = 4096;
-const LINK_MAP: c_int = 2;
 
 unsafe extern "C" {
     fn _Unwind_Backtrace(step: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int, data: *mut c_void) -> c_int;
@@ -46,23 +46,39 @@ pub fn walk(addresses: &mut [usize], stop_at: &Range<usize>) -> usize {
     walk.2
 }
 
-/// The loaded segment that holds `address`.
-pub fn library_range(address: usize) -> Option<Range<usize>> {
-    unsafe extern "C" fn look(library: *mut libc::dl_phdr_info, _: usize, range: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a library with its headers, and the pointer that we gave it.
-        let (library, range) = unsafe { (&*library, &mut *range.cast::<Range<usize>>()) };
-        // SAFETY: as above.
-        let headers = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
-        let mut segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
-            let start = library.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
-            start..start.saturating_add(header.p_memsz as usize)
-        });
-        segments.find(|segment| segment.contains(&range.start)).map(|found| *range = found).is_some().into()
+/// A loaded segment of a library, or of the program.
+#[derive(Default)]
+pub struct Segment {
+    pub addresses: Range<usize>,
+    path: PathBuf,
+    /// How far the file was moved when it was loaded.
+    bias: usize,
+}
+
+impl Segment {
+    /// Not by `dladdr`, which waits for the loader's lock. A thread in `dlclose` holds that while it waits for us.
+    pub fn around(address: usize) -> Option<Self> {
+        unsafe extern "C" fn look(library: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
+            // SAFETY: the loader passes a library with its headers, and the pointer that we gave it.
+            let (library, found) = unsafe { (&*library, &mut *found.cast::<Segment>()) };
+            // SAFETY: as above.
+            let headers = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
+            let mut segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
+                let start = library.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+                start..start.saturating_add(header.p_memsz as usize)
+            });
+            let Some(addresses) = segments.find(|segment| segment.contains(&found.addresses.start)) else { return 0 };
+            // SAFETY: the name is null or the loader's own string.
+            let name = (!library.dlpi_name.is_null()).then(|| unsafe { CStr::from_ptr(library.dlpi_name) }.to_bytes());
+            let path = OsStr::from_bytes(name.filter(|name| !name.is_empty()).unwrap_or(b"/proc/self/exe")).into();
+            *found = Segment { addresses, path, bias: library.dlpi_addr as usize };
+            1
+        }
+        let mut found = Self { addresses: address..address, ..Self::default() };
+        // SAFETY: `look` expects a segment.
+        unsafe { foreign_context::walk(look, &mut found) };
+        (!found.addresses.is_empty()).then_some(found)
     }
-    let mut range = address..address;
-    // SAFETY: `range` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(look), (&raw mut range).cast()) };
-    (!range.is_empty()).then_some(range)
 }
 
 #[derive(Default)]
@@ -73,19 +89,12 @@ pub struct Symbols {
     symbol_count: usize,
 }
 
-/// A file's functions, with those that it does not export.
+/// A file's functions.
 #[derive(Default)]
 struct SymbolTable {
     /// Start, size, and the place of the name among the strings.
     functions: Vec<(u64, u32, u32)>,
     strings_at: u64,
-}
-
-/// The start of glibc's `link_map`.
-#[repr(C)]
-struct LinkMap {
-    bias: usize,
-    path: *const c_char,
 }
 
 impl Symbols {
@@ -95,7 +104,7 @@ impl Symbols {
             self.are_nvidias.clear();
         }
         *self.are_nvidias.entry(address).or_insert_with(|| {
-            let path = ask_loader(address - 1).unwrap_or_default().0;
+            let path = Segment::around(address - 1).unwrap_or_default().path;
             ["libcupti.", "libcuda."]
                 .iter()
                 .any(|name| path.file_name().unwrap_or_default().as_bytes().starts_with(name.as_bytes()))
@@ -110,19 +119,21 @@ impl Symbols {
             self.named.clear();
         }
         // A return address may be the first byte of the next function.
-        let (path, bias, exported) = ask_loader(address - 1).unwrap_or_default();
+        let Segment { path, bias, .. } = Segment::around(address - 1).unwrap_or_default();
         let library = std::fs::read_link(&path).ok().filter(|_| path.starts_with("/proc")).unwrap_or(path.clone());
         let library = library.file_name().unwrap_or_default().to_string_lossy();
-        let symbol = exported.or_else(|| self.hidden(&path, address - 1 - bias).map(|(name, at)| (name, at + bias)));
+        let symbol = self.function_at(&path, address - 1 - bias).map(|(name, at)| (name, at + bias));
         let (name, start) = symbol.map_or((format!("[{library}]"), bias), |(name, start)| (plain_name(&name), start));
         let frame = Frame { function: intern(name.as_bytes()), file: intern(library.as_bytes()), line: 0 };
         let frame = HostFrame { frame, pc: address as u64, offset: address.wrapping_sub(start) as u32 };
         *self.named.entry(address).or_insert(frame)
     }
 
-    fn hidden(&mut self, path: &Path, address: usize) -> Option<(String, usize)> {
+    fn function_at(&mut self, path: &Path, address: usize) -> Option<(String, usize)> {
         if !self.tables.contains_key(path) && self.tables.len() < MOST_LIBRARIES {
-            let table = SymbolTable::read(path, MOST_SYMBOLS - self.symbol_count).unwrap_or_default();
+            let table = SymbolTable::read(path, elf::SHT_SYMTAB, MOST_SYMBOLS.saturating_sub(self.symbol_count))
+                .or_else(|| SymbolTable::read(path, elf::SHT_DYNSYM, 2 * MOST_SYMBOLS - self.symbol_count))
+                .unwrap_or_default();
             self.symbol_count += table.functions.len();
             self.tables.insert(path.to_owned(), table);
         }
@@ -136,10 +147,10 @@ impl Symbols {
 }
 
 impl SymbolTable {
-    fn read(path: &Path, most: usize) -> Option<Self> {
+    fn read(path: &Path, kind: elf::SectionType, most: usize) -> Option<Self> {
         let (file, endian) = (ReadCache::new(File::open(path).ok()?), LittleEndian);
         let sections = elf::FileHeader64::<LittleEndian>::parse(&file).ok()?.section_headers(endian, &file).ok()?;
-        let table = sections.iter().find(|section| section.sh_type(endian) == elf::SHT_SYMTAB)?;
+        let table = sections.iter().find(|section| section.sh_type(endian) == kind)?;
         if table.sh_size(endian) as usize / size_of::<elf::Sym64<LittleEndian>>() > most {
             return None;
         }
@@ -149,21 +160,6 @@ impl SymbolTable {
             functions.map(|one| (one.st_value(endian), one.st_size(endian) as u32, one.st_name(endian))).collect();
         functions.sort_unstable();
         Some(Self { functions, strings_at: sections.get(table.sh_link(endian) as usize)?.sh_offset(endian) })
-    }
-}
-
-/// The file, how far it was moved when it was loaded, and the exported function with its start.
-#[expect(clippy::type_complexity)]
-fn ask_loader(address: usize) -> Option<(PathBuf, usize, Option<(String, usize)>)> {
-    // SAFETY: the loader fills both places, with pointers that are null or to its own strings.
-    unsafe {
-        let (mut info, mut map) = (std::mem::zeroed::<libc::Dl_info>(), std::ptr::null_mut());
-        let is_known = libc::dladdr1(address as *const c_void, &mut info, &mut map, LINK_MAP) != 0;
-        let map = map.cast::<LinkMap>().as_ref().filter(|map| is_known && !map.path.is_null())?;
-        let path = Some(CStr::from_ptr(map.path).to_bytes()).filter(|path| !path.is_empty());
-        let name = (!info.dli_sname.is_null()).then(|| CStr::from_ptr(info.dli_sname).to_string_lossy().into_owned());
-        let path = OsStr::from_bytes(path.unwrap_or(b"/proc/self/exe")).into();
-        Some((path, map.bias, name.map(|name| (name, info.dli_saddr.addr()))))
     }
 }
 
@@ -186,6 +182,16 @@ fn plain_name(symbol: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stripped_library_still_names_what_it_exports() {
+        let address = libc::qsort as *const () as usize;
+        let Segment { path, bias, .. } = Segment::around(address).unwrap();
+        let found = Symbols::default().function_at(&path, address + 1 - bias);
+        assert_eq!(found, Some(("qsort".to_owned(), address - bias)));
+    }
+
     #[test]
     fn native_names_keep_their_namespaces_only() {
         for (symbol, name) in [
@@ -194,7 +200,7 @@ mod tests {
             ("_ZNK3foo3barEv", "foo::bar"),
             ("cudaLaunchKernel", "cudaLaunchKernel"),
         ] {
-            assert_eq!(super::plain_name(symbol), name);
+            assert_eq!(plain_name(symbol), name);
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 
-use super::native::library_range;
+use super::native::Segment;
 use crate::event::{Frame, NameId};
 
 /// Offsets in CPython's structs, for 64-bit builds that have the lock. A test runs each release that is installed.
@@ -79,7 +79,7 @@ impl Python {
                 thread_state,
                 line_at: symbol(c"PyCode_Addr2Line")?,
                 code_type: symbol(c"PyCode_Type")?,
-                addresses: library_range(thread_state as usize)?,
+                addresses: Segment::around(thread_state as usize)?.addresses,
             })
         }
     }
