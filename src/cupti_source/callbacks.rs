@@ -215,9 +215,13 @@ impl Hooks {
             match role {
                 Role::Replay { is_per_thread } => _ = self.finish_timing(is_per_thread, code, data),
                 Role::Instantiate if code == 0 => {
-                    let executable = *(argument(0) as *const Handle);
-                    self.graphs.instantiated(self.cuda.as_ref(), executable, argument(1));
-                    self.sampling.iter().for_each(|sampling| sampling.unrun.instantiated(executable));
+                    let is_unrun = self.sampling.as_ref().is_some_and(|it| it.captures.take_may_hold_new_kernel());
+                    self.graphs.instantiated(
+                        self.cuda.as_ref(),
+                        *(argument(0) as *const Handle),
+                        argument(1),
+                        is_unrun,
+                    );
                 }
                 Role::ChangeGraph if code == 0 => self.graphs.changed(argument(0)),
                 Role::BeginCapture => idle::capture_began(code),

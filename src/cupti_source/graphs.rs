@@ -22,6 +22,8 @@ struct Entry {
     graph: Graph,
     /// No replay has been made since it was instantiated or changed.
     is_new: bool,
+    /// For PC sampling: it may hold a kernel that has never run.
+    is_unrun: bool,
     need: Need,
     /// Its last replay and when that was launched, if it may have records.
     recorded: Option<(CorrelationId, Time)>,
@@ -58,6 +60,7 @@ impl Entry {
         Self {
             graph: Graph { number: 0, replaces: 0, nodes, is_dynamic },
             is_new: true,
+            is_unrun: false,
             need: Need::Always,
             recorded: None,
         }
@@ -80,7 +83,7 @@ impl Graphs {
 
     /// # Safety
     /// `executable` must have just been instantiated from `graph`, on this thread.
-    pub unsafe fn instantiated(&self, cuda: Option<&Cuda>, executable: Handle, graph: Handle) {
+    pub unsafe fn instantiated(&self, cuda: Option<&Cuda>, executable: Handle, graph: Handle, is_unrun: bool) {
         // SAFETY: both handles are alive.
         let (flags, size) = cuda.map_or((0, None), |cuda| unsafe {
             (answer(|flags| (cuda.cuGraphExecGetFlags)(executable, flags)).unwrap_or(0), measure(cuda, graph, 0))
@@ -88,7 +91,7 @@ impl Graphs {
         self.has_device_launches.fetch_or(flags & DEVICE_LAUNCH != 0, Ordering::Relaxed);
         let (nodes, is_dynamic) = size.unwrap_or((ASSUMED_NODES, false));
         self.destroyed(executable);
-        self.table().entries.insert(executable, Entry::new(nodes, is_dynamic));
+        self.table().entries.insert(executable, Entry { is_unrun, ..Entry::new(nodes, is_dynamic) });
     }
 
     pub fn changed(&self, executable: Handle) {
@@ -109,6 +112,11 @@ impl Graphs {
         } else if table.entries.len() >= MOST_GRAPHS {
             table.entries.clear();
         }
+    }
+
+    /// True once at most, for the replay that is about to be made.
+    pub fn take_unrun(&self, executable: Handle) -> bool {
+        self.table().entries.get_mut(&executable).is_some_and(|entry| std::mem::take(&mut entry.is_unrun))
     }
 
     /// For a replay that is not traced.

@@ -61,8 +61,7 @@ pub fn random() -> u64 {
     let mut bytes = [0; 8];
     // SAFETY: the kernel writes at most the given length.
     unsafe { libc::syscall(libc::SYS_getrandom, bytes.as_mut_ptr(), bytes.len(), libc::GRND_NONBLOCK) };
-    let fallback = std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
-    u64::from_le_bytes(bytes) ^ fallback ^ u64::from(std::process::id()) << 40
+    u64::from_le_bytes(bytes) ^ wall_clock() as u64 ^ u64::from(std::process::id()) << 40
 }
 
 pub fn user_id() -> u32 {

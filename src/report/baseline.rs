@@ -104,7 +104,6 @@ impl Comparison {
         let mut kernels: Vec<Change> =
             pairs.into_iter().map(|(name, [before, after])| Change { name, before, after }).collect();
         kernels.sort_by(|one, other| other.nanos().abs().total_cmp(&one.nanos().abs()));
-        let flaws = baseline.flaws.iter().map(|flaw| flaw.replacen("The recording", "The baseline", 1)).collect();
-        Self { kernels, kernel_nanos, flaws }
+        Self { kernels, kernel_nanos, flaws: baseline.flaws.clone() }
     }
 }

@@ -27,7 +27,7 @@ const MOST_FLAWS: usize = 8;
 pub struct Report {
     /// In the order that the processes started.
     pub summaries: Vec<Summary>,
-    /// What is missing from the recording.
+    /// What is missing from the recording, each to follow a name for it: "is cut off".
     pub flaws: Vec<String>,
     pub thresholds: Thresholds,
     /// Empty unless it was asked for.
@@ -55,7 +55,7 @@ impl Report {
     ) -> Result<Self, RecordingError> {
         let mut settings = settings.clone();
         settings.pipeline.sampler = Sampler { follows_parent: false, ratio: 0.0 };
-        let mut flaws: Vec<String> = recording.flaws.iter().map(|flaw| format!("The recording {flaw}.")).collect();
+        let mut flaws: Vec<String> = recording.flaws.iter().map(ToString::to_string).collect();
         let (mut summaries, capture) = (Vec::new(), Rc::<RefCell<Capture>>::default());
         let observer = wants_timeline.then(|| Rc::clone(&capture) as Rc<RefCell<dyn Observer>>);
         for recorded in recording.processes.clone() {
@@ -68,7 +68,7 @@ impl Report {
             let summary = Summary { ended, ..pipeline.summary_of_top(usize::MAX) };
             if recorded.missing_frames > 0 {
                 let (frames, whose) = (recorded.missing_frames, summary.identity.label());
-                flaws.push(format!("The recording lacks {frames} of the frames of {whose}."));
+                flaws.push(format!("lacks {frames} of the frames of {whose}"));
             }
             summaries.push(summary);
         }

@@ -47,8 +47,9 @@ pub fn warnings(report: &Report, comparison: Option<&Comparison>) -> Vec<String>
     let problems = problems(&report.summaries).into_iter().map(|line| line.trim_start().to_owned());
     let lost: u64 = report.summaries.iter().map(|summary| summary.records.dropped_total()).fold(0, u64::saturating_add);
     let lost = (lost > 0).then(|| format!("Records that were lost before they were recorded: {lost}"));
-    let flaws = report.flaws.iter().chain(comparison.into_iter().flat_map(|comparison| &comparison.flaws));
-    problems.chain(lost).chain(flaws.cloned()).collect()
+    let own = report.flaws.iter().map(|flaw| format!("The recording {flaw}."));
+    let baselines = comparison.into_iter().flat_map(|it| &it.flaws).map(|flaw| format!("The baseline {flaw}."));
+    problems.chain(lost).chain(own).chain(baselines).collect()
 }
 
 fn changes(comparison: &Comparison) -> Vec<String> {

@@ -138,9 +138,17 @@ impl Finding {
         }
     }
 
+    fn is_in_collective(&self) -> bool {
+        match (self.kind, self.subject.as_deref()) {
+            (Kind::LongKernel, Some(kernel)) => is_communication(kernel),
+            (Kind::IdleGap, None) => self.innermost_range().is_some_and(names_a_collective),
+            _ => false,
+        }
+    }
+
     pub fn advice(&self) -> &'static str {
         match self.kind {
-            Kind::LongKernel if self.subject.as_deref().is_some_and(is_communication) => {
+            _ if self.is_in_collective() => {
                 "A collective lasts until its slowest rank joins. A report of all ranks names it."
             }
             Kind::LongKernel => {
@@ -148,9 +156,6 @@ impl Finding {
             }
             Kind::IdleGap if self.subject.as_deref() == Some(NOT_STARTED) => {
                 "Look for another process on this GPU, or a host function or event that the stream waits for."
-            }
-            Kind::IdleGap if self.subject.is_none() && self.innermost_range().is_some_and(names_a_collective) => {
-                "A collective lasts until its slowest rank joins. A report of all ranks names it."
             }
             Kind::IdleGap if self.subject.is_some() => {
                 "Make that call once at the start, or while the GPU has work queued."

@@ -44,15 +44,19 @@ fn python_requests_under(tracer: &str, mode: &str) -> (Traced, BTreeMap<String, 
     (traced, report["requests"].as_array().unwrap().iter().map(request).collect())
 }
 
+#[track_caller]
+fn check_own_kernels((traced, expected): (Traced, BTreeMap<String, usize>), requests: usize) {
+    let mut owned = traced.spans.kernels_by_owner();
+    // The tensors are made outside any span.
+    owned.remove("");
+    assert_eq!((owned, requests), (expected.clone(), expected.len()));
+}
+
 macro_rules! python_modes {
     ($($test:ident: $mode:literal, $requests:literal;)*) => {$(
         #[test]
         fn $test() {
-            let (traced, expected) = python_requests($mode);
-            let mut owned = traced.spans.kernels_by_owner();
-            // The tensors are made outside any span.
-            owned.remove("");
-            assert_eq!((owned, $requests), (expected.clone(), expected.len()));
+            check_own_kernels(python_requests($mode), $requests);
         }
     )*};
 }
@@ -71,10 +75,7 @@ fn the_installed_wheel_traces_pytorch_with_its_context() {
     let place = scratch("wheel");
     succeed(&mut command(&["python", "-m", "venv", "--without-pip", &place]));
     succeed(&mut command(&["python", "-m", "pip", "--python", &place, "install", "--no-index", "--no-deps", &wheel]));
-    let (traced, expected) = python_requests_under(&format!("{place}/bin/cupti-otel"), "asyncio");
-    let mut owned = traced.spans.kernels_by_owner();
-    owned.remove("");
-    assert_eq!((owned, 64), (expected.clone(), expected.len()));
+    check_own_kernels(python_requests_under(&format!("{place}/bin/cupti-otel"), "asyncio"), 64);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! modules and contexts. Where the sampler must act before they go on, they ask and wait.
 
 pub mod api;
+mod captures;
 mod contexts;
 pub mod cubin;
 mod gate;
@@ -12,7 +13,6 @@ pub mod orders;
 mod sampler;
 mod stacks;
 mod turns;
-mod unrun;
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -21,10 +21,10 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::Thread;
 use std::time::Duration;
 
+use self::captures::Captures;
 use self::contexts::Known;
 use self::sampler::Sampler;
 use self::stacks::Stacks;
-use self::unrun::UnrunGraphs;
 use super::abi::{self, CallbackData, Context, ModuleData, ResourceData};
 use super::callbacks::{HOOKS, Hooks};
 use super::catalog::{Function, Role};
@@ -65,7 +65,7 @@ pub struct Sampling {
     /// A module was loaded, so a kernel's handle may be one that was used before.
     has_loaded: AtomicBool,
     has_new_kernel: AtomicBool,
-    pub unrun: UnrunGraphs,
+    pub captures: Captures,
     /// Asking the sampler could enable nothing more.
     is_ready: AtomicBool,
     is_enabled: AtomicBool,
@@ -96,7 +96,7 @@ impl Sampling {
             seen: (0..SEEN_BITS / 64).map(|_| AtomicU64::new(0)).collect(),
             has_loaded: false.into(),
             has_new_kernel: false.into(),
-            unrun: UnrunGraphs::default(),
+            captures: Captures::default(),
             is_ready: false.into(),
             is_enabled: false.into(),
             replays: 0.into(),
@@ -183,14 +183,14 @@ impl Sampling {
             // SAFETY: the catalog chose the reader by this function's name.
             CallKind::Kernel => unsafe { function.grid.kernel(data.arguments) },
             CallKind::Graph => (self.replays.fetch_add(1, Relaxed), 0).1,
-            _ if function.role == Role::BeginCapture => return self.unrun.begin_capture(),
+            _ if function.role == Role::BeginCapture => return self.captures.begin(),
             _ => return,
         };
         let (seen, bit) = self.seen(data.context_id, kernel);
         let is_new = seen.load(Relaxed) & bit == 0;
         // SAFETY: the graph is a replay's first argument.
         let executable = unsafe { data.arguments.as_ref() }.filter(|_| function.kind == CallKind::Graph);
-        let is_unrun = executable.is_some_and(|&executable| self.unrun.take(executable as Handle));
+        let is_unrun = executable.is_some_and(|&executable| hooks.graphs.take_unrun(executable as Handle));
         if is_new || is_unrun || self.has_loaded.load(Relaxed) {
             // SAFETY: passed on from the callback.
             unsafe { self.prepare_for_new_kernel(hooks, data) };
@@ -218,7 +218,7 @@ impl Sampling {
             let device = decode::device(unsafe { hooks.cupti.device_id(data.context) }.unwrap_or(0));
             self.post(Note::Context(Known { handle: data.context as usize, device }));
         }
-        self.unrun.note_new_kernel();
+        self.captures.note_new_kernel();
         self.has_new_kernel.store(true, SeqCst);
         if is_new_context || !self.is_ready.load(SeqCst) {
             gate::step_out(|| self.ask_and_wait());

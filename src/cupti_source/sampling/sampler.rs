@@ -160,6 +160,7 @@ impl Sampler {
     }
 
     fn read_mail(&mut self) {
+        self.forget_dead_contexts();
         let notes = std::mem::take(&mut self.shared.mail().notes);
         let is_end = |note: &Note| matches!(note, Note::ContextDestroyed(_) | Note::ModuleUnloaded(_));
         let (must_drain, mut destroyed) = (notes.iter().any(is_end), Vec::new());
@@ -170,9 +171,6 @@ impl Sampler {
                 Note::Module { .. } | Note::ModuleUnloaded(_) => self.unread_modules.push_back(note),
             }
         }
-        if self.has_outlasted_waits() {
-            destroyed.drain(..).for_each(|handle| self.contexts.remove(handle));
-        }
         if must_drain && self.contexts.is_any_enabled() {
             if !destroyed.is_empty() && self.keeps_samples {
                 std::thread::sleep(LATENESS);
@@ -182,18 +180,14 @@ impl Sampler {
         destroyed.into_iter().for_each(|handle| self.contexts.remove(handle));
     }
 
-    /// The thread that destroys a context waits for its last samples, but not for ever.
-    fn has_outlasted_waits(&self) -> bool {
-        self.shared.is_stuck.load(SeqCst) || self.shared.unloading.load(SeqCst) == 0
-    }
-
-    /// Before each use of the contexts, since the mail may have been read long ago.
+    /// Before each use of the contexts. The thread that destroys one waits for its last samples, but not for ever.
     fn forget_dead_contexts(&mut self) {
         let mail = self.shared.mail();
-        for note in &mail.notes {
-            match note {
-                Note::ContextDestroyed(handle) if self.has_outlasted_waits() => self.contexts.remove(*handle),
-                _ => {}
+        if self.shared.is_stuck.load(SeqCst) || self.shared.unloading.load(SeqCst) == 0 {
+            for note in &mail.notes {
+                if let Note::ContextDestroyed(handle) = note {
+                    self.contexts.remove(*handle);
+                }
             }
         }
     }

@@ -148,21 +148,22 @@ impl Estimator {
     fn learn(&mut self, call: &Call, ops: &[Op], directory: &mut Directory, estimate: &mut Estimate) {
         let Some(first) = ops.first().filter(|_| ops.iter().all(Op::is_timed)) else { return };
         let measured = ops.iter().map(Op::nanos).fold(0, u64::saturating_add);
-        let mut correct = |what: Option<What>, nanos| {
-            estimate.parts.extend(what.map(|what| Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 }));
-        };
-        let nanos = self.add_sample(call, call.direction, measured);
-        if nanos > 0 {
-            let copy = (call.kind == CallKind::Memcpy).then_some(What::Copy(call.direction));
-            correct(copy.or_else(|| Some(What::of(first.work, directory)?.0)), nanos);
-        }
         // A copy that is recorded is not asked its direction, as its like with no record will be.
-        if let (Work::Memcpy { direction, .. }, Direction::Unknown) = (first.work, call.direction)
-            && direction != Direction::Unknown
-            && ops.len() == 1
-        {
+        let recorded_direction = match (call.direction, first.work, ops.len()) {
+            (Direction::Unknown, Work::Memcpy { direction, .. }, 1) if direction != Direction::Unknown => {
+                Some(direction)
+            }
+            _ => None,
+        };
+        for direction in std::iter::once(call.direction).chain(recorded_direction) {
             let nanos = self.add_sample(call, direction, measured);
-            correct(Some(What::Copy(direction)).filter(|_| nanos > 0), nanos);
+            if nanos > 0 {
+                let what = match call.kind {
+                    CallKind::Memcpy => Some(What::Copy(direction)),
+                    _ => What::of(first.work, directory).map(|(what, _)| what),
+                };
+                estimate.parts.extend(what.map(|what| Part { what, count: 0, bytes: 0, nanos, likely_nanos: 0 }));
+            }
         }
     }
 
