@@ -139,9 +139,22 @@ fn late_kernels_are_named_under_full() {
 }
 
 #[test]
-fn ten_profiles_of_four_threads_show_python_above_kernels_and_tracing_goes_on() {
+fn after_ten_profiles_of_four_threads_the_overhead_is_back_inside_the_budget() {
+    let [_, after] = overheads_around_ten_profiles("256");
+    assert!(after <= 0.02);
+}
+
+/// With so small a batch the GPU waits for every launch, and counting them alone costs more than the budget.
+#[test]
+fn after_ten_profiles_of_four_launch_bound_threads_the_overhead_is_as_before() {
+    let [before, after] = overheads_around_ten_profiles("8");
+    assert!(after <= before + 0.01);
+}
+
+/// Checks that each profile has Python above its kernels, and that tracing goes on.
+fn overheads_around_ten_profiles(batch: &str) -> [f64; 2] {
     let (_alone, receiver, output) = (alone(), Receiver::start(), scratch("gpu.pb.gz"));
-    let mut server = under_run(&receiver, "auto", &["python", PYTHON, "serve"]);
+    let mut server = under_run(&receiver, "auto", &["python", PYTHON, "serve", batch]);
     server.env("CUPTI_OTEL_PC_SAMPLING", "armed").stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut server = server.spawn().unwrap();
     let (mut stdin, mut lines) = (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()).lines());
@@ -153,8 +166,10 @@ fn ten_profiles_of_four_threads_show_python_above_kernels_and_tracing_goes_on() 
             lines.next().unwrap().unwrap().parse::<f64>().unwrap()
         })[1]
     };
-    sleep(Duration::from_secs(2));
-    let before = seconds_a_request(2);
+    let overhead = || Metrics::new(&receiver.metric_requests()).by("cupti_otel.overhead", "cupti_otel.cost")["tracing"];
+    // Until sampling has stopped lingering after the first launches.
+    sleep(Duration::from_secs(3));
+    let (before, overhead_before) = (seconds_a_request(3), overhead());
     for _ in 0..10 {
         // So that sampling is switched off and on again for each.
         sleep(Duration::from_millis(300));
@@ -170,11 +185,11 @@ fn ten_profiles_of_four_threads_show_python_above_kernels_and_tracing_goes_on() 
         || Metrics::new(&receiver.metric_requests()).by("cupti_otel.launches", "cupti_otel.basis")["measured"];
     let (measured_before, after) = (measured(), seconds_a_request(3));
     let metrics = Metrics::new(&receiver.metric_requests());
-    let overhead = metrics.by("cupti_otel.overhead", "cupti_otel.cost")["tracing"];
-    println!("a request took {before:.6} s before and {after:.6} s after, at an estimated overhead of {overhead:.4}");
+    let overheads = [overhead_before, overhead()];
+    println!("a request took {before:.6} s before and {after:.6} s after, at estimated overheads of {overheads:.4?}");
     assert!(measured() > measured_before && attributed_percent(&metrics) > 90.0);
     assert_eq!(metrics.by("cupti_otel.pc.status", "cupti_otel.pc.state")["armed"], 1.0);
-    assert!(overhead <= 0.02);
     drop(stdin);
     assert!(server.wait().unwrap().success());
+    overheads
 }

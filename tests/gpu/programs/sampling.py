@@ -1,4 +1,4 @@
-"""PyTorch and Triton programs for PC sampling: `sampling.py gather | late SECONDS | serve`."""
+"""PyTorch and Triton programs for PC sampling: `sampling.py gather | late SECONDS | serve BATCH`."""
 
 import os
 import select
@@ -25,9 +25,9 @@ def run_gather():
     gather[(1024,)](order, torch.empty(1024, device="cuda", dtype=torch.int32), 20_000)
 
 
-def make_model():
+def make_model(size=8):
     layer = torch.nn.TransformerEncoderLayer(512, 8, batch_first=True, dropout=0.0)
-    return torch.nn.TransformerEncoder(layer, 4).cuda().half(), torch.randn(8, 256, 512, device="cuda").half()
+    return torch.nn.TransformerEncoder(layer, 4).cuda().half(), torch.randn(size, 256, 512, device="cuda").half()
 
 
 def run_late(seconds):
@@ -46,9 +46,9 @@ def answer_request(model, batch):
         return model(batch).sum().item()
 
 
-def run_serve():
+def run_serve(size):
     """Each line on stdin is answered with the median seconds of a request since the last."""
-    model, batch = make_model()
+    model, batch = make_model(int(size))
     answer_request(model, batch)
     stop, times = threading.Event(), []
 
