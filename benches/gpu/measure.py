@@ -15,6 +15,7 @@ from variants import TINY_PROGRAM, Tools, Variant
 LONGEST_TURN = 10.0
 CALIBRATION_SECONDS = 0.04
 MIX_SECONDS = 0.05
+PROFILED_TURN_SECONDS = 0.1
 
 
 def step_seconds(workers: list[Worker], workload: str) -> float | None:
@@ -65,6 +66,16 @@ def turns(workers: list[Worker], workload: str, steps: int, seconds: float, idle
             cpu[worker.name] = {"all": used / active, "active": (used - idle[worker.name] * waiting) / active}
     resident = {worker.name: worker.resident_mib() for worker in workers}
     return {"steps_a_turn": steps, "seconds": times, "cpu": cpu, "resident_mib": resident}
+
+
+def profiles(workers: list[Worker], workload: str, steps: int, seconds: float) -> Json:
+    """Turns of their own, since sampling disturbs the times."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(worker.is_alive for worker in workers):
+        for worker in random.sample(workers, len(workers)):
+            worker.ask(LONGEST_TURN, "profiled_turn", workload, steps)
+            worker.settle()
+    return {worker.name: profile for worker in workers if (profile := worker.ask(LONGEST_TURN, "take_profile"))}
 
 
 def memory(workers: list[Worker], step_times: dict[str, float], seconds: float) -> Json:

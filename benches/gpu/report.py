@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import stats
+from owners import OWNERS
 from sink import Json
 from targets import error, judge, milliseconds, percent, worst_kernel_error
 
@@ -29,6 +30,15 @@ def turns(workload: str, result: Json) -> str:
     over = [f"Over {base}" for base in BASELINES]
     header = ["", "Turns", "ms a step", *over, "Our threads (with waits)", "RSS, MiB"]
     return table(f"{workload}, {steps} steps a turn", header, (row(name) for name in seconds if seconds[name]))
+
+
+def profiles(workload: str, result: Json) -> str:
+    def row(name: str) -> list[object]:
+        samples = result[name]["owners"]
+        total = max(1, sum(samples.values()))
+        return [name, total, *(f"{samples.get(owner, 0) / total:.1%}" for owner in OWNERS)]
+
+    return table(f"{workload}, whose code the launching thread ran", ["", "Samples", *OWNERS], map(row, result))
 
 
 def memory(result: Json) -> str:

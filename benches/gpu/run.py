@@ -26,7 +26,7 @@ from sink import Json, Sink
 from variants import HERE, KNOWN, Tools, Variant
 
 WORKLOADS = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
-PARTS = ["memory", "turns", "start-up", "accuracy"]
+PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 ROOT = HERE.parent.parent
 
 
@@ -64,6 +64,8 @@ def parse_options() -> argparse.Namespace:
     add("--turn-seconds", type=float, default=0.015, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
+    add("--profile-seconds", type=float, default=6, help="of each workload, for all variants together")
+    add("--profile-workloads", type=some_of(WORKLOADS), default="eager,generate", help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
     add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS[1:5]), help="its phases")
@@ -79,9 +81,9 @@ class Run:
     def __init__(self, options: argparse.Namespace, tools: Tools, sink: Sink) -> None:
         self.options, self.tools, self.sink, self.began = options, tools, sink, time.monotonic()
         self.results: Json = {"arguments": sys.argv[1:], "notes": [], "clock": {}, "received": {}}
-        self.results |= {"memory": {}, "turns": {}, "start_up": {}, "accuracy": []}
+        self.results |= {"memory": {}, "turns": {}, "profiles": {}, "start_up": {}, "accuracy": []}
         self.variants: list[Variant] = [KNOWN[name] for name in options.variants] + options.extra
-        self.timed = self.workers(self.variants if {"turns", "memory"} & set(options.parts) else [])
+        self.timed = self.workers(self.variants if {"turns", "memory", "profile"} & set(options.parts) else [])
         self.compared = self.workers([accuracy.AUTO, accuracy.FULL] if "accuracy" in options.parts else [])
         self.step_seconds: dict[str, float] = {}
         (options.out / "report.md").write_text("")
@@ -163,6 +165,16 @@ class Run:
             elif "Exceeded max GPU buffer" in worker.output():
                 self.note(f"{worker.name} stopped recording on the way, so it looks cheaper than it is")
 
+    def profile(self) -> None:
+        for workload in (name for name in self.options.profile_workloads if name in self.step_seconds):
+            step = self.step_seconds[workload]
+            workers = [w for w in self.able(workload) if w.variant.every == 1 and w.variant.tracer != "none"]
+            measure.warm_up(workers, workload, step, self.options.warm_up_seconds)
+            steps = max(1, round(measure.PROFILED_TURN_SECONDS / step))
+            result = measure.profiles(workers, workload, steps, self.options.profile_seconds)
+            self.results["profiles"][workload] = result
+            self.show(report.profiles(workload, result))
+
     def start_up(self) -> None:
         chosen = [v for v in self.variants if v.name != "full" and (v.tracer == "ours" or v.name == "null-recording")]
         result = measure.start_up(chosen, self.tools, self.sink, self.options.start_up_seconds, self.note)
@@ -187,8 +199,7 @@ class Run:
         self.show(f"# {self.results['hardware']}\n")
         self.start(builds)
         self.calibrate()
-        parts = {"memory": self.memory, "turns": self.turns, "start-up": self.start_up, "accuracy": self.accuracy}
-        for name, part in parts.items():
+        for name, part in zip(PARTS, [self.memory, self.turns, self.profile, self.start_up, self.accuracy]):
             # Only for memory do the workers run at once.
             if name == "turns":
                 in_parallel(lambda worker: worker.ask(measure.LONGEST_TURN, "pin", core), self.timed + self.compared)

@@ -11,6 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 INJECTION = "CUDA_INJECTION64_PATH"
 NULL_CLIENT, STORM, TINY_PROGRAM = "null_client.so", "launch_storm.so", "launch_storm"
+STACK_SAMPLER = "stack_sampler.so"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Tools:
         """The command line and environment that run a program in this way."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OTEL_", "CUPTI_OTEL_", INJECTION))}
         variables = {"BENCH_STORM": str(self.built / STORM), "PYTHONHASHSEED": "0", "HF_HUB_OFFLINE": "1"}
+        variables["BENCH_STACK_SAMPLER"] = str(self.built / STACK_SAMPLER)
         prefix = []
         if variant.tracer == "null":
             variables[INJECTION] = str(self.built / NULL_CLIENT)
@@ -89,6 +91,7 @@ def start_builds(folder: Path) -> list[subprocess.Popen[bytes]]:
     recipes = [
         (NULL_CLIENT, HERE / "null_client.cpp", [*shared, "-cudart=none", "-lcupti", "-lcuda"]),
         (STORM, HERE / "launch_storm.cu", [*shared, "-arch=native"]),
+        (STACK_SAMPLER, HERE / "stack_sampler.cpp", [*shared, "-cudart=none"]),
         (TINY_PROGRAM, HERE / "launch_storm.cu", ["-arch=native"]),
     ]
     return [

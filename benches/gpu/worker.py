@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import os
@@ -10,6 +11,8 @@ import time
 import traceback
 from multiprocessing.connection import Client
 from typing import Any
+
+from owners import Profile
 
 WARM_UP_STEPS = 2
 
@@ -45,6 +48,17 @@ class Bench:
             step()
         self.workloads.synchronize()
         return time.perf_counter() - began
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        return Profile()
+
+    def profiled_turn(self, name: str, count: int) -> float:
+        with self.profile.sampling():
+            return self.turn(name, count)
+
+    def take_profile(self) -> object:
+        return self.profile.take()
 
     def marked_turn(self, name: str, count: int) -> list[int]:
         """Returns when each step or token began and when the last ended, in Unix nanoseconds."""

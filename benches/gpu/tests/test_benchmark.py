@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import accuracy
+import owners
 import stand_in
 import stats
 import targets
@@ -63,6 +64,14 @@ def test_a_step_is_whole_only_with_every_kernel():
     assert accuracy.whole_steps([10, 20, 30, 40], launches, kernels=9) == 2
 
 
+def test_a_sample_belongs_to_whoever_caused_it():
+    libc, below = owners.PROGRAM, [owners.CUPTI, owners.DRIVER, owners.PROGRAM]
+    assert owners.owner([libc, owners.CLIENT, *below]) == owners.CLIENT
+    assert owners.owner([owners.DRIVER, owners.CUPTI, owners.CLIENT, *below]) == owners.ASKED
+    assert [owners.owner([libc, owners.DRIVER, *below[at:]]) for at in (0, 1)] == [owners.CUPTI, owners.DRIVER]
+    assert owners.owner([libc]) == owners.PROGRAM
+
+
 def test_an_extra_variants_values_may_hold_commas():
     variant = variants.parse_extra("both=FLOOR=gpu,graph,LD_PRELOAD=/a=b")
     assert (variant.tracer, variant.variables) == ("null", {"FLOOR": "gpu,graph", "LD_PRELOAD": "/a=b"})
@@ -74,10 +83,13 @@ def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
     stand_in.build(tmp_path)
     for name in (variants.NULL_CLIENT, variants.STORM, variants.TINY_PROGRAM):
         (tmp_path / name).touch()
-    options = f"""--command={COMMAND} --build={tmp_path} --out={tmp_path} --nsys=false --parts=memory,turns,accuracy
+    sampler = [HERE.parent / "stack_sampler.cpp", "-o", tmp_path / variants.STACK_SAMPLER]
+    subprocess.run(["c++", "-shared", "-fPIC", *sampler], check=True)
+    options = f"""--command={COMMAND} --build={tmp_path} --out={tmp_path} --nsys=false
+        --parts=memory,turns,profile,accuracy
         --variants=untraced,auto,nsys --extra=dies=BENCH_FAULT=die --extra=hangs=BENCH_FAULT=hang
         --extra=absent=CUPTI_OTEL_ENABLED=false --workloads=eager --seconds=2 --memory-seconds=1
-        --accuracy-workloads=eager,train --accuracy-seconds=2"""
+        --accuracy-workloads=eager,train --accuracy-seconds=2 --profile-seconds=1"""
     variables = {"BENCH_WORKLOADS": "stand_in_workloads", "PYTHONPATH": str(HERE), "LD_LIBRARY_PATH": str(tmp_path)}
     run = subprocess.run([sys.executable, HERE.parent / "run.py", *options.split()], env=os.environ | variables)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -85,6 +97,8 @@ def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
     assert sorted(note.split()[0] for note in results["notes"]) == ["absent", "dies", "hangs", "nsys"]
     assert list(results["turns"]["eager"]["seconds"]) == ["untraced", "auto"]
     assert results["turns"]["eager"]["cpu"]["auto"]["all"] > 0
+    samples = results["profiles"]["eager"]["auto"]["owners"]
+    assert samples[owners.PROGRAM] > samples[owners.DRIVER] > 0
     assert list(results["memory"]) == ["auto"]
     eager, train, both = results["accuracy"]
     assert eager["launches"] == [2 * eager["steps"]] * 2
