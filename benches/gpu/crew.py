@@ -110,12 +110,15 @@ class Worker:
         while any(fields[0] == "R" for _, _, fields in self.threads()) and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def our_cpu_seconds(self) -> float:
+    def our_cpu_seconds(self) -> dict[str, float]:
+        """By name and id. A thread that CUPTI starts from one of ours has the same name, and counts."""
+
         def seconds(thread: str, fields: list[str]) -> float:
             exact = self.read(f"task/{thread}/schedstat").split()
             return int(exact[0]) / 1e9 if exact else (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
-        return sum(seconds(thread, fields) for thread, name, fields in self.threads() if name.startswith("cupti-otel"))
+        ours = (thread for thread in self.threads() if thread[1].startswith("cupti-otel"))
+        return {f"{name} {thread}": seconds(thread, fields) for thread, name, fields in ours}
 
     def resident_mib(self) -> float | None:
         pages = self.read("statm").split()

@@ -29,25 +29,28 @@ def step_seconds(workers: list[Worker], workload: str) -> float | None:
     return None
 
 
-def idle_cpu(workers: list[Worker]) -> dict[str, float]:
-    """The share of a core that our threads take while the program does nothing."""
-    time.sleep(0.5)
-    before, began = [worker.our_cpu_seconds() for worker in workers], time.monotonic()
-    time.sleep(1)
-    return {w.name: (w.our_cpu_seconds() - cpu) / (time.monotonic() - began) for w, cpu in zip(workers, before)}
-
-
 def warm_up(workers: list[Worker], workload: str, step: float, seconds: float) -> None:
     for worker in workers:
-        has_governor = worker.variant.tracer == "ours" and worker.variant.variables.get("CUPTI_OTEL_MODE") != "full"
-        share = seconds if has_governor else CALIBRATION_SECONDS
-        worker.ask(LONGEST_TURN + 3 * share, "turn", workload, max(1, round(share / step)))
+        work_for(worker, workload, step, seconds if worker.variant.has_governor else CALIBRATION_SECONDS)
 
 
-def turns(workers: list[Worker], workload: str, steps: int, seconds: float, idle: dict[str, float]) -> Json:
+def work_for(worker: Worker, workload: str, step: float, seconds: float) -> None:
+    worker.ask(LONGEST_TURN + 3 * seconds, "turn", workload, max(1, round(seconds / step)))
+
+
+def our_threads(worker: Worker, workload: str, step: float, warm_up_seconds: float, seconds: float) -> dict[str, float]:
+    """Each one's share of a core. In one long turn, since flushes, exports and the span budget go by the wall clock."""
+    work_for(worker, workload, step, warm_up_seconds)
+    before, began = worker.our_cpu_seconds(), time.monotonic()
+    work_for(worker, workload, step, seconds)
+    after, took = worker.our_cpu_seconds(), time.monotonic() - began
+    return {thread: (used - before.get(thread, 0)) / took for thread, used in after.items()}
+
+
+def turns(workers: list[Worker], workload: str, steps: int, seconds: float) -> Json:
     """Rounds of one turn each, in shuffled order."""
     times: dict[str, dict[int, float]] = {worker.name: {} for worker in workers}
-    before, began = [worker.our_cpu_seconds() for worker in workers], time.monotonic()
+    began = time.monotonic()
     # If only rare variants were chosen, they take every turn.
     stride = min(worker.variant.every for worker in workers)
     for number in itertools.count(0, stride):
@@ -57,15 +60,8 @@ def turns(workers: list[Worker], workload: str, steps: int, seconds: float, idle
             if number % worker.variant.every == 0 and (took := worker.ask(LONGEST_TURN, "turn", workload, steps)):
                 times[worker.name][number] = took
                 worker.settle()
-    # Until the last turn's records have been flushed and sent.
-    time.sleep(0.3)
-    cpu = {}
-    for worker, earlier in zip(workers, before):
-        if worker.variant.tracer == "ours" and worker.is_alive and (active := sum(times[worker.name].values())):
-            used, waiting = worker.our_cpu_seconds() - earlier, time.monotonic() - began - active
-            cpu[worker.name] = {"all": used / active, "active": (used - idle[worker.name] * waiting) / active}
     resident = {worker.name: worker.resident_mib() for worker in workers}
-    return {"steps_a_turn": steps, "seconds": times, "cpu": cpu, "resident_mib": resident}
+    return {"steps_a_turn": steps, "seconds": times, "resident_mib": resident}
 
 
 def profiles(workers: list[Worker], workload: str, steps: int, seconds: float) -> Json:

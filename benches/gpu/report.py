@@ -23,12 +23,12 @@ def turns(workload: str, result: Json) -> str:
 
     def row(name: str) -> list[object]:
         over = [percent(stats.excess(seconds[name], seconds.get(base, {}))) * (base != name) for base in BASELINES]
-        cpu = "{active:.1%} ({all:.1%})".format(**result["cpu"][name]) if name in result["cpu"] else ""
+        cpu = f"{sum(result['cpu'][name].values()):.1%}" if name in result["cpu"] else ""
         resident = f"{result['resident_mib'][name]:.0f}" if result["resident_mib"][name] else ""
         return [name, len(seconds[name]), f"{fmean(seconds[name].values()) / steps * 1e3:.3f}", *over, cpu, resident]
 
     over = [f"Over {base}" for base in BASELINES]
-    header = ["", "Turns", "ms a step", *over, "Our threads (with waits)", "RSS, MiB"]
+    header = ["", "Turns", "ms a step", *over, "Our threads", "RSS, MiB"]
     return table(f"{workload}, {steps} steps a turn", header, (row(name) for name in seconds if seconds[name]))
 
 

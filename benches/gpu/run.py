@@ -63,6 +63,7 @@ def parse_options() -> argparse.Namespace:
     add("--seconds", type=workload_seconds, default="14", help="of turns for each workload, as in 10,eager=30")
     add("--turn-seconds", type=float, default=0.015, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
+    add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
     add("--profile-seconds", type=float, default=6, help="of each workload, for all variants together")
     add("--profile-workloads", type=some_of(WORKLOADS), default="eager,generate", help="of those in --workloads")
@@ -148,12 +149,14 @@ class Run:
             self.show(report.memory(self.results["memory"]))
 
     def turns(self) -> None:
-        idle = measure.idle_cpu(self.timed)
+        warm_up, seconds = self.options.warm_up_seconds, self.options.thread_seconds
         for workload, step in self.step_seconds.items():
             if workers := self.able(workload):
                 steps = max(1, round(self.options.turn_seconds / step))
-                measure.warm_up(workers, workload, step, self.options.warm_up_seconds)
-                result = measure.turns(workers, workload, steps, self.options.seconds[workload], idle)
+                measure.warm_up(workers, workload, step, warm_up)
+                result = measure.turns(workers, workload, steps, self.options.seconds[workload])
+                governed = (worker for worker in workers if worker.variant.has_governor and worker.is_alive)
+                result["cpu"] = {w.name: measure.our_threads(w, workload, step, warm_up, seconds) for w in governed}
                 self.results["turns"][workload] = result
                 self.save(workload)
                 self.show(report.turns(workload, result))

@@ -52,6 +52,9 @@ def time_targets(workload: str, times: Json) -> Iterator[Row]:
         yield from bounded(f"auto, {workload}", "2% over null-idle", stats.excess(auto, idle), 0.02)
         beyond = stats.paired(lambda ours, its, base: (ours - base - (its - base) / 3) / base, auto, torch, untraced)
         yield from bounded(f"auto, {workload}", "0% over a third of what torch-profiler adds", beyond, 0)
+    if workload == "train":
+        sampling = stats.excess(times.get("pc-sampling", {}), untraced)
+        yield from bounded("pc-sampling, train", "3% over untraced", sampling, 0.03)
     yield from bounded(f"full, {workload}", "10% over null-recording", stats.excess(full, recording), 0.1)
     if slower := stats.excess(full, torch):
         yield exact(f"full, {workload}", "not measurably over torch-profiler", percent(slower), slower.low <= 0)
@@ -75,8 +78,9 @@ def accuracy_targets(phase: Json) -> Iterator[Row]:
 def judge(results: Json) -> Iterator[Row]:
     for workload, turns in results["turns"].items():
         yield from time_targets(workload, turns["seconds"])
-        if cpu := turns["cpu"].get("auto"):
-            yield exact(f"our threads, {workload}", "5% of a core", f"{cpu['active']:.1%}", cpu["active"] <= 0.05)
+        if threads := turns["cpu"].get("auto"):
+            share = sum(threads.values())
+            yield exact(f"our threads, {workload}", "5% of a core", f"{share:.1%}", share <= 0.05)
     for phase in results["accuracy"]:
         yield from accuracy_targets(phase)
     memory, start_up = results["memory"], results["start_up"]

@@ -23,6 +23,10 @@ class Variant:
     # It takes a turn in one round out of this many. Most of the time goes to those that are judged to within 2%.
     every: int = 1
 
+    @property
+    def has_governor(self) -> bool:
+        return self.tracer == "ours" and self.variables.get("CUPTI_OTEL_MODE") != "full"
+
 
 KNOWN = {
     variant.name: variant

@@ -89,14 +89,14 @@ def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
         --parts=memory,turns,profile,accuracy
         --variants=untraced,auto,nsys --extra=dies=BENCH_FAULT=die --extra=hangs=BENCH_FAULT=hang
         --extra=absent=CUPTI_OTEL_ENABLED=false --workloads=eager --seconds=2 --memory-seconds=1
-        --accuracy-workloads=eager,train --accuracy-seconds=2 --profile-seconds=1"""
+        --accuracy-workloads=eager,train --accuracy-seconds=2 --profile-seconds=1 --thread-seconds=1"""
     variables = {"BENCH_WORKLOADS": "stand_in_workloads", "PYTHONPATH": str(HERE), "LD_LIBRARY_PATH": str(tmp_path)}
     run = subprocess.run([sys.executable, HERE.parent / "run.py", *options.split()], env=os.environ | variables)
     results = json.loads((tmp_path / "results.json").read_text())
     assert run.returncode == 1
     assert sorted(note.split()[0] for note in results["notes"]) == ["absent", "dies", "hangs", "nsys"]
     assert list(results["turns"]["eager"]["seconds"]) == ["untraced", "auto"]
-    assert results["turns"]["eager"]["cpu"]["auto"]["all"] > 0
+    assert sum(results["turns"]["eager"]["cpu"]["auto"].values()) > 0
     samples = results["profiles"]["eager"]["auto"]["owners"]
     assert samples[owners.PROGRAM] > samples[owners.DRIVER] > 0
     assert list(results["memory"]) == ["auto"]
