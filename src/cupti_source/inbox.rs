@@ -7,17 +7,17 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use crossbeam_queue::ArrayQueue;
 use foldhash::HashMap;
 
 use super::names::Names;
+use super::ring::Ring;
 use crate::event::{
     Call, CorrelationId, Event, Member, NameId, Parent, RangeKey, RangeStart, StepId, StepStart, ThreadId, Time,
 };
 use crate::guest::{os, tripwire};
 use crate::ledger::DropReason;
 
-/// A quarter of a second of the fastest launching, in 7 MiB. The worker empties it every few milliseconds.
+/// A quarter of a second of the fastest launching, in 8 MiB. The worker empties it every few milliseconds.
 const CAPACITY: usize = 1 << 16;
 /// Kept for ends and changes of state, whose loss would go on doing harm.
 const RESERVED: usize = 4096;
@@ -45,7 +45,7 @@ pub enum Note {
 }
 
 pub struct Inbox {
-    queue: ArrayQueue<Note>,
+    queue: Ring<Note, CAPACITY>,
     lost: AtomicU64,
     has_worker: AtomicBool,
     reader: Mutex<Reader>,
@@ -73,8 +73,8 @@ impl Inbox {
 
     #[cold]
     fn create() -> &'static Self {
-        let (lost, has_worker, reader) = Default::default();
-        let new = Box::into_raw(Box::new(Self { queue: ArrayQueue::new(CAPACITY), lost, has_worker, reader }));
+        let (queue, lost, has_worker, reader) = Default::default();
+        let new = Box::into_raw(Box::new(Self { queue, lost, has_worker, reader }));
         // SAFETY: `new` is ours until it is published, and a published inbox is never freed.
         unsafe {
             match INBOX.compare_exchange(ptr::null_mut(), new, Ordering::AcqRel, Ordering::Acquire) {
@@ -116,7 +116,7 @@ impl Inbox {
 
     /// For ends and changes of state, which may use the reserve.
     pub fn post(&self, event: Event) {
-        self.queue.push(Note::Whole(event)).unwrap_or_else(|note| self.overflow(note));
+        self.queue.push(Note::Whole(event), 0).unwrap_or_else(|note| self.overflow(note));
     }
 
     #[inline(always)]
@@ -131,9 +131,7 @@ impl Inbox {
 
     #[inline(always)]
     pub fn post_part(&self, note: Note) {
-        if self.queue.len() >= CAPACITY - RESERVED {
-            self.overflow(note);
-        } else if let Err(note) = self.queue.push(note) {
+        if let Err(note) = self.queue.push(note, RESERVED) {
             self.overflow(note);
         }
     }
@@ -154,7 +152,7 @@ impl Inbox {
     fn overflow(&self, mut note: Note) {
         if !self.has_worker.load(Ordering::Acquire) {
             self.forget_closed_ranges();
-            let Err(refused) = self.queue.push(note) else { return };
+            let Err(refused) = self.queue.push(note, 0) else { return };
             note = refused;
         }
         if matches!(note, Note::Whole(Event::Call(_)) | Note::RangeStart { .. }) {
@@ -203,42 +201,34 @@ impl Inbox {
 }
 
 impl Reader {
-    fn read(&mut self, queue: &ArrayQueue<Note>, events: &mut Vec<Event>) {
-        for note in std::iter::from_fn(|| queue.pop()).take(queue.len()) {
-            match note {
-                Note::Whole(event) => events.push(event),
-                Note::Text { thread, is_first, length, bytes } => {
-                    if self.drafts.len() >= MOST_DRAFTS {
-                        self.drafts.clear();
-                    }
-                    let draft = self.drafts.entry(thread).or_default();
-                    if is_first || draft.text.len() > LONGEST_LABEL {
-                        *draft = Draft::default();
-                    }
-                    draft.text.extend_from_slice(&bytes[..length.into()]);
+    fn read(&mut self, queue: &Ring<Note, CAPACITY>, events: &mut Vec<Event>) {
+        let take = |note| match note {
+            Note::Whole(event) => events.push(event),
+            Note::Text { thread, is_first, length, bytes } => {
+                if self.drafts.len() >= MOST_DRAFTS {
+                    self.drafts.clear();
                 }
-                Note::Member { thread, member } => {
-                    let draft = self.drafts.get_mut(&thread).filter(|draft| draft.members.len() < MOST_MEMBERS);
-                    draft.into_iter().for_each(|draft| draft.members.push(member));
+                let draft = self.drafts.entry(thread).or_default();
+                if is_first || draft.text.len() > LONGEST_LABEL {
+                    *draft = Draft::default();
                 }
-                Note::RangeStart { time, thread, key, domain, parent, step } => {
-                    let (name, _) = self.finish_draft(thread);
-                    events.push(Event::RangeStart(Box::new(RangeStart {
-                        time,
-                        thread,
-                        key,
-                        name,
-                        domain,
-                        parent,
-                        step,
-                    })));
-                }
-                Note::StepStart { time, thread, step, parent } => {
-                    let (name, members) = self.finish_draft(thread);
-                    events.push(Event::StepStart(Box::new(StepStart { time, thread, step, name, parent, members })));
-                }
+                draft.text.extend_from_slice(&bytes[..length.into()]);
             }
-        }
+            Note::Member { thread, member } => {
+                let draft = self.drafts.get_mut(&thread).filter(|draft| draft.members.len() < MOST_MEMBERS);
+                draft.into_iter().for_each(|draft| draft.members.push(member));
+            }
+            Note::RangeStart { time, thread, key, domain, parent, step } => {
+                let (name, _) = self.finish_draft(thread);
+                events.push(Event::RangeStart(Box::new(RangeStart { time, thread, key, name, domain, parent, step })));
+            }
+            Note::StepStart { time, thread, step, parent } => {
+                let (name, members) = self.finish_draft(thread);
+                events.push(Event::StepStart(Box::new(StepStart { time, thread, step, name, parent, members })));
+            }
+        };
+        // SAFETY: an inbox has one reader, and we have it.
+        unsafe { queue.drain(take) };
     }
 
     fn finish_draft(&mut self, thread: ThreadId) -> (Box<str>, Vec<Member>) {

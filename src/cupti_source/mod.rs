@@ -34,6 +34,7 @@ pub mod other_tools;
 mod pacer;
 mod profiler;
 mod replay_timer;
+mod ring;
 pub mod sampling;
 mod switch;
 pub mod thread_context;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::item::{Item, Launch, Scope};
+use super::item::{Folded, Item, Launch, Scope};
 use super::positions::{Positions, Window};
 use crate::event::{Call, CallKind, CorrelationId, Op, Time, Watermark};
 
@@ -39,6 +39,8 @@ struct Waiting {
     delivered: Time,
     /// Work from a call made while paused.
     muted: bool,
+    /// A call of which no record will come.
+    is_unrecorded: bool,
 }
 
 #[derive(Default)]
@@ -60,13 +62,18 @@ impl Correlator {
 
     /// A call takes any ops that it gets, though only some kinds wait for them.
     #[inline]
-    pub fn push_call(&mut self, call: &Call, scope: Scope) {
+    pub fn push_call(&mut self, call: &Call, scope: Scope, folded: Option<Box<Folded>>) {
+        let is_unrecorded = self.is_unrecorded(call);
         self.positions.insert(call.correlation, self.window());
         // Filled in where it lies, which saves copying it.
-        self.queue.resize_with(self.queue.len() + 1, || Waiting { since: call.end, ..Waiting::orphan(self.now) });
+        self.queue.resize_with(self.queue.len() + 1, || Waiting {
+            since: call.end,
+            is_unrecorded,
+            ..Waiting::orphan(self.now)
+        });
         let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut() else { return };
         launch.call = Some(*call);
-        launch.scope = scope;
+        (launch.scope, launch.folded) = (scope, folded);
         if self.aside.get(&call.correlation).is_some_and(|waiting| waiting.correlation().is_none())
             && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
         {
@@ -77,13 +84,19 @@ impl Correlator {
     /// Whether the call has nothing to wait for, and nothing to wait behind. Most have not, outside windows.
     #[inline]
     pub fn can_skip(&self, call: &Call) -> bool {
-        let is_unrecorded = call.weight == 0.0 && call.kind != CallKind::Graph;
-        is_unrecorded && self.queue.is_empty() && (self.aside.is_empty() || !self.aside.contains_key(&call.correlation))
+        self.queue.is_empty() && self.is_unrecorded(call)
+    }
+
+    /// One that overlapped a switch was muted before it came, and a replay may be timed by events.
+    #[inline]
+    pub fn is_unrecorded(&self, call: &Call) -> bool {
+        let has_no_weight = call.weight == 0.0 && call.kind != CallKind::Graph;
+        has_no_weight && (self.aside.is_empty() || !self.aside.contains_key(&call.correlation))
     }
 
     #[inline]
     pub fn push(&mut self, item: Item, time: Time) {
-        self.queue.push_back(Waiting { item, since: time, delivered: self.now, muted: false });
+        self.queue.push_back(Waiting { item, since: time, ..Waiting::orphan(self.now) });
     }
 
     #[inline]
@@ -220,7 +233,7 @@ impl Correlator {
 
 impl Waiting {
     fn orphan(now: Time) -> Self {
-        Self { item: Item::Launch(Launch::default()), since: now, delivered: now, muted: false }
+        Self { item: Item::Launch(Launch::default()), since: now, delivered: now, muted: false, is_unrecorded: false }
     }
 
     #[inline]
@@ -250,9 +263,8 @@ impl Waiting {
     fn is_complete(&self, mark: Watermark) -> bool {
         let Item::Launch(Launch { call: Some(call), ops, .. }) = &self.item else { return true };
         match call.kind {
-            _ if !call.ran_work() => true,
+            _ if self.is_unrecorded || !call.ran_work() => true,
             CallKind::Kernel if !ops.is_empty() => true,
-            // One with no weight waits too: it may have overlapped a switch, or be timed by events.
             CallKind::Graph if ops.is_empty() && call.weight > 0.0 => call.end + WAIT_FOR_NODES < mark.settled,
             _ => call.end < mark.settled,
         }

@@ -27,6 +27,16 @@ pub struct Launch {
     pub is_overwritten: bool,
     /// Set when a replay is cut short, so that its `graph` span still stands for all of it.
     pub nodes_left_out: Option<Box<LeftOut>>,
+    /// Earlier launches that are counted with this one.
+    pub folded: Option<Box<Folded>>,
+}
+
+/// Kernel launches with no records, by the same function and in the same scope as the one that carries them.
+#[derive(Default)]
+pub struct Folded {
+    /// Each one's kernel and count of blocks, in order.
+    pub launches: Vec<(NameId, u32)>,
+    pub call_nanos: u64,
 }
 
 #[derive(Default)]
@@ -44,6 +54,11 @@ pub fn extent(ops: &[Op], also: Option<(Time, Time)>) -> Option<(Time, Time)> {
 impl Launch {
     pub fn records(&self) -> u32 {
         u32::from(self.call.is_some()) + self.ops.len() as u32
+    }
+
+    #[inline]
+    pub fn folded_launches(&self) -> &[(NameId, u32)] {
+        self.folded.as_ref().map_or(&[], |folded| &folded.launches)
     }
 
     /// A replay whose nodes were recorded has a `graph` span between its call and them.

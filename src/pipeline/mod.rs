@@ -1,10 +1,11 @@
 //! Turns one process's events into spans, metrics and a summary.
 //!
-//! Events pass through `scopes` (whose work is it?), `correlator` (which call caused it?) and `estimates` (what had no
-//! records?) to `metrics`, which counts all, and `traces`, which keeps what fits. Only the events' own times move it on,
-//! so a replay gives what the live run gave.
+//! Events pass through `bursts` (can launches be counted together?), `scopes` (whose work is it?), `correlator` (which
+//! call caused it?) and `estimates` (what had no records?) to `metrics`, which counts all, and `traces`, which keeps what
+//! fits. Only the events' own times move it on, so a replay gives what the live run gave.
 
 mod breakdown;
+mod bursts;
 mod correlator;
 mod directory;
 mod error_names;
@@ -27,23 +28,24 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::bursts::{Bursts, Pass};
 use self::correlator::{Correlator, Release};
 pub use self::directory::{Directory, ShortId};
 use self::estimates::{Estimate, Estimator};
 use self::findings::Findings;
 use self::ids::Ids;
-use self::item::Item;
+use self::item::{Folded, Item};
 pub use self::item::{Launch, Range};
 use self::metrics::Metrics;
 use self::profiles::Profiles;
 use self::scopes::Scopes;
 use self::traces::Traces;
-use crate::event::{CallKind, Event, Process, SourceState, Time, Watermark};
+use crate::event::{Call, CallKind, Event, Process, SourceState, Time, Watermark};
 use crate::exporter::SpanBatch;
 use crate::guest::log;
 use crate::ledger::Ledger;
 use crate::resource;
-use crate::settings::Settings;
+use crate::settings::{Mode, Settings};
 use crate::summary::{Anomaly, Identity, Summary};
 
 /// gRPC servers take 4 MiB after decompression, and some proxies much less.
@@ -68,6 +70,7 @@ pub trait Observer {
 
 pub struct Pipeline {
     identity: Identity,
+    bursts: Bursts,
     scopes: Scopes,
     correlator: Correlator,
     outputs: Outputs,
@@ -107,6 +110,8 @@ impl Pipeline {
         let resource = otlp::resource(&resource::with_settings(process.resource.clone(), settings));
         Self {
             identity: Identity::of(process),
+            // Several watermarks come in a second, so more go singly than could have spans.
+            bursts: Bursts::new((settings.pipeline.mode == Mode::Auto).then_some(settings.pipeline.span_budget)),
             scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
             correlator: Correlator::new(process.start),
             traces: Traces::new(&settings.pipeline, settings.export.queue_bytes, &resource, process.start),
@@ -141,6 +146,9 @@ impl Pipeline {
     }
 
     pub fn observed_by(mut self, observer: Option<Rc<RefCell<dyn Observer>>>) -> Self {
+        if observer.is_some() {
+            self.bursts = Bursts::new(None);
+        }
         self.outputs.observer = observer;
         self
     }
@@ -149,16 +157,14 @@ impl Pipeline {
         match event {
             Event::Call(call) => {
                 self.seen += 1;
-                if call.kind == CallKind::Graph && call.ran_work() {
-                    self.outputs.estimator.graphs.expect_replay(call.variant);
+                let is_unrecorded = self.correlator.is_unrecorded(&call);
+                let (bursts, mut pass) = self.bursts();
+                if !is_unrecorded {
+                    bursts.close(&mut pass);
                 }
-                let scope = self.scopes.of_call(&call, &self.outputs.directory);
-                self.outputs.findings.expect(&call);
-                if self.correlator.can_skip(&call) {
-                    let mut item = Item::Launch(Launch { call: Some(call), scope, ..Launch::default() });
-                    return releaser(&mut self.traces, &mut self.outputs)(&mut item, false);
+                if !(is_unrecorded && bursts.hold(&call, &mut pass)) {
+                    pass(&call, None);
                 }
-                self.correlator.push_call(&call, scope);
             }
             Event::Op(op) => {
                 self.seen += 1;
@@ -171,8 +177,33 @@ impl Pipeline {
         }
     }
 
+    /// With the way on for the calls that leave them.
+    fn bursts(&mut self) -> (&mut Bursts, impl Pass) {
+        let Self { bursts, scopes, correlator, outputs, traces, .. } = self;
+        let pass = |call: &Call, folded: Option<Box<Folded>>| {
+            if call.kind == CallKind::Graph && call.ran_work() {
+                outputs.estimator.graphs.expect_replay(call.variant);
+            }
+            let scope = scopes.of_call(call, &outputs.directory);
+            outputs.findings.expect(call);
+            if correlator.can_skip(call) {
+                let mut item = Item::Launch(Launch { call: Some(*call), scope, folded, ..Launch::default() });
+                releaser(traces, outputs)(&mut item, false);
+            } else {
+                correlator.push_call(call, scope, folded);
+            }
+        };
+        (bursts, pass)
+    }
+
+    fn close_bursts(&mut self) {
+        let (bursts, pass) = self.bursts();
+        bursts.close(pass);
+    }
+
     #[inline(never)]
     fn process_rare(&mut self, event: Event) {
+        self.close_bursts();
         let Outputs { directory, metrics, findings, ids, ledger, .. } = &mut self.outputs;
         match event {
             Event::Process(_) | Event::Call(_) | Event::Op(_) => {}
@@ -261,6 +292,7 @@ impl Pipeline {
             self.outputs.metrics.set_clock_back(mark.now);
         }
         (self.now, self.settled) = (mark.now, mark.settled);
+        self.bursts.note_watermark();
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));
         self.traces.set_time(mark.now);
         let released = self.correlator.advance(mark, releaser(&mut self.traces, &mut self.outputs));
@@ -295,6 +327,7 @@ impl Pipeline {
 
     /// Sends every span that is still held. Collect metrics once more when those have been delivered.
     pub fn finish_spans(&mut self) {
+        self.close_bursts();
         self.scopes.end_all(self.now, &mut self.items);
         self.queue_items();
         self.outputs.ledger.seen(std::mem::take(&mut self.seen));

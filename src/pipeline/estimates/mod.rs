@@ -9,7 +9,7 @@ pub use self::graphs::Graphs;
 use self::graphs::Template;
 use self::tally::Tally;
 use super::directory::{Directory, ShortId};
-use super::item::Launch;
+use super::item::{Folded, Launch};
 use crate::event::{Call, CallKind, Direction, Op, Timing, Work};
 use crate::settings::Mode;
 
@@ -124,23 +124,37 @@ impl Estimator {
                 let assess = |template: &mut Template| assess_replay(template, launch, directory, estimate);
                 return self.graphs.replayed(number, assess).unwrap_or(0);
             }
-            Some(call) if launch.unrecorded().is_some() => self.assess_unmeasured(call, directory, estimate),
+            Some(call) if launch.unrecorded().is_some() => self.assess_unmeasured(call, 1, directory, estimate),
             Some(call) if call.ran_work() => self.learn(call, &launch.ops, directory, estimate),
             _ => {}
         }
-        0
+        if let (Some(last), Some(folded)) = (&launch.call, &launch.folded) {
+            self.assess_folded(last, folded, directory, estimate);
+        }
+        launch.folded_launches().len()
+    }
+
+    #[inline(never)]
+    fn assess_folded(&mut self, last: &Call, folded: &Folded, directory: &mut Directory, estimate: &mut Estimate) {
+        let mut launches = folded.launches.clone();
+        launches.sort_unstable_by_key(|&(kernel, blocks)| u64::from(kernel.0) << 32 | u64::from(blocks));
+        for alike in launches.chunk_by(PartialEq::eq) {
+            let (kernel, variant) = alike[0];
+            self.assess_unmeasured(&Call { kernel, variant, ..*last }, alike.len() as u64, directory, estimate);
+        }
     }
 
     #[inline]
-    fn assess_unmeasured(&mut self, call: &Call, directory: &mut Directory, estimate: &mut Estimate) {
+    fn assess_unmeasured(&mut self, call: &Call, count: u64, directory: &mut Directory, estimate: &mut Estimate) {
         let what = match call.kind {
             CallKind::Kernel => What::Kernel(directory.kernel(call.kernel)),
             CallKind::Memcpy => What::Copy(call.direction),
             _ => What::Set,
         };
         let tally = self.tally(call, call.direction);
-        let (nanos, likely_nanos) = (tally.unmeasured(), tally.mean().unwrap_or(0.0) as u64);
-        estimate.parts.push(Part { what, count: 1, bytes: call.bytes, nanos, likely_nanos });
+        let nanos = (0..count).map(|_| tally.unmeasured()).fold(0, u64::saturating_add);
+        let likely_nanos = (tally.mean().unwrap_or(0.0) as u64).saturating_mul(count);
+        estimate.parts.push(Part { what, count, bytes: call.bytes, nanos, likely_nanos });
         (estimate.basis, estimate.is_unseen) = (Basis::Counted, true);
     }
 

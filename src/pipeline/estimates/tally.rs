@@ -84,8 +84,9 @@ impl Tally {
 
     #[inline]
     fn pay(&mut self) -> u64 {
-        let paid = self.owed as u64;
+        // Signed, since x86 converts only those in one instruction.
+        let paid = (self.owed as i64).max(0);
         self.owed -= paid as f64;
-        paid
+        paid as u64
     }
 }

@@ -27,7 +27,9 @@ pub struct LastKernels {
 impl LastKernels {
     #[inline]
     pub fn note(&mut self, launch: &Launch) {
-        for name in kernels(launch) {
+        let folded = launch.folded_launches();
+        let latest_folded = folded[folded.len().saturating_sub(LISTED)..].iter().map(|&(kernel, _)| kernel);
+        for name in latest_folded.chain(kernels(launch)) {
             self.ring[self.count % LISTED] = name;
             self.count += 1;
         }

@@ -95,7 +95,7 @@ impl Totals {
     pub fn add(&mut self, launch: &Launch, estimate: &Estimate, directory: &mut Directory) -> KernelSum {
         let before = self.kernels;
         if let Some(call) = &launch.call {
-            self.add_call(call, launch.scope.inferred);
+            self.add_calls(call, 1 + launch.folded_launches().len() as u32, launch.scope.inferred);
             if let Some(start) = launch.ops.iter().filter(|op| op.is_timed()).map(|op| op.start).min() {
                 self.queued.add(KernelSum { count: 1, nanos: start.nanos_since(call.start) });
             }
@@ -118,11 +118,11 @@ impl Totals {
     }
 
     #[inline]
-    fn add_call(&mut self, call: &Call, inferred: bool) {
+    fn add_calls(&mut self, call: &Call, count: u32, inferred: bool) {
         self.cover(call.start, call.end);
-        self.calls += 1;
+        self.calls += count;
         self.failed_calls += u32::from(call.error.is_some());
-        self.inferred_calls += u32::from(inferred);
+        self.inferred_calls += if inferred { count } else { 0 };
         self.graphs += u32::from(call.kind == CallKind::Graph && call.ran_work());
         if call.kind == CallKind::Synchronize {
             self.sync_nanos = self.sync_nanos.saturating_add(call.end.nanos_since(call.start));

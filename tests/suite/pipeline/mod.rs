@@ -1,5 +1,6 @@
 //! The pipeline's logic, on events that a test writes.
 
+mod bursts;
 mod correlation;
 mod estimates;
 mod faults;

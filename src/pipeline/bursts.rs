@@ -1,0 +1,163 @@
+//! Folds kernel launches that have no records, and come too fast to get spans, so that each costs the worker little.
+//!
+//! A burst is one thread's launches under one span, with nothing but other threads' launches between them. Its first goes
+//! through the pipeline as any launch does. So does its last, which carries what is to be counted of those in between.
+
+use std::time::Duration;
+
+use super::item::Folded;
+use crate::event::{Call, CallKind, NameId};
+
+/// Far less than it takes a group to end, so that no launch is counted in a later one.
+const LONGEST_BURST: Duration = Duration::from_millis(5);
+/// A slower call may be what a finding is about.
+const SLOWEST_CALL: Duration = Duration::from_micros(100);
+const MOST_LAUNCHES: usize = 4096;
+const MOST_THREADS: usize = 16;
+
+/// Is given each call that goes on.
+pub trait Pass: FnMut(&Call, Option<Box<Folded>>) {}
+impl<T: FnMut(&Call, Option<Box<Folded>>)> Pass for T {}
+
+struct Burst {
+    first: Call,
+    last: Option<Call>,
+    between: Folded,
+}
+
+pub struct Bursts {
+    /// This many launches after each watermark are not folded. `None` folds none.
+    singly: Option<u32>,
+    passed: u32,
+    open: Vec<Burst>,
+    /// A bit for each kernel. Its first launch may be the one that loads it.
+    launched: Box<[u64]>,
+}
+
+impl Bursts {
+    pub fn new(singly: Option<u32>) -> Self {
+        Self { singly, passed: 0, open: Vec::new(), launched: vec![0; NameId::LIMIT as usize / 64].into() }
+    }
+
+    /// Takes a call of which no record will come. If that gives false, it is the caller's to pass on.
+    #[inline]
+    pub fn hold(&mut self, call: &Call, mut pass: impl Pass) -> bool {
+        if !self.is_plain(call) {
+            self.close(pass);
+            return false;
+        }
+        match self.open.iter().position(|burst| burst.first.thread == call.thread) {
+            Some(at) if self.open[at].goes_on_with(call) => {
+                self.open[at].add(call);
+                return true;
+            }
+            Some(at) => self.open.remove(at).finish(&mut pass),
+            None => {}
+        }
+        self.passed = self.passed.saturating_add(1);
+        if self.singly.is_some_and(|singly| self.passed > singly) && self.open.len() < MOST_THREADS {
+            self.open.push(Burst { first: *call, last: None, between: Folded::default() });
+        }
+        false
+    }
+
+    /// Before any event that must not overtake the launches that are held.
+    #[inline]
+    pub fn close(&mut self, mut pass: impl Pass) {
+        if !self.open.is_empty() {
+            self.open.drain(..).for_each(|burst| burst.finish(&mut pass));
+        }
+    }
+
+    pub fn note_watermark(&mut self) {
+        self.passed = 0;
+    }
+
+    #[inline]
+    fn is_plain(&mut self, call: &Call) -> bool {
+        let Some(word) = self.launched.get_mut(call.kernel.0 as usize / 64) else { return false };
+        let bit = 1 << (call.kernel.0 % 64);
+        call.kind == CallKind::Kernel
+            && std::mem::replace(word, *word | bit) & bit != 0
+            && call.ran_work()
+            && call.module_bytes == 0
+            && call.end < call.start + SLOWEST_CALL
+    }
+}
+
+impl Burst {
+    #[inline]
+    fn goes_on_with(&self, call: &Call) -> bool {
+        let place = |call: &Call| (call.function, call.device, call.step, call.parent);
+        place(call) == place(&self.first)
+            && (self.first.start..self.first.start + LONGEST_BURST).contains(&call.start)
+            && self.between.launches.len() < MOST_LAUNCHES
+    }
+
+    #[inline]
+    fn add(&mut self, call: &Call) {
+        if let Some(earlier) = &self.last {
+            self.between.launches.push((earlier.kernel, earlier.variant));
+            self.between.call_nanos += earlier.end.nanos_since(earlier.start);
+        }
+        self.last = Some(*call);
+    }
+
+    fn finish(self, pass: &mut impl Pass) {
+        if let Some(last) = &self.last {
+            pass(last, (!self.between.launches.is_empty()).then(|| Box::new(self.between)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{StepId, ThreadId, Time};
+
+    /// The number of each call that went on, and how many were folded into it. Call `n` starts at `n` microseconds.
+    fn passed(singly: Option<u32>, calls: u32, change: impl Fn(u32, &mut Call)) -> Vec<(u32, usize)> {
+        let (mut bursts, mut passed) = (Bursts::new(singly), Vec::new());
+        let mut pass = |call: &Call, folded: Option<Box<Folded>>| {
+            passed.push((call.variant, folded.map_or(0, |folded| folded.launches.len())));
+        };
+        for number in 0..calls {
+            let start = Time(i64::from(number) * 1000);
+            let mut call = Call { start, end: start, kind: CallKind::Kernel, variant: number, ..Call::default() };
+            change(number, &mut call);
+            if !bursts.hold(&call, &mut pass) {
+                pass(&call, None);
+            }
+        }
+        bursts.close(pass);
+        passed
+    }
+
+    #[test]
+    fn only_launches_past_the_allowance_are_folded() {
+        assert_eq!(passed(Some(2), 10, |_, _| {}), [(0, 0), (1, 0), (2, 0), (3, 0), (9, 5)]);
+        assert_eq!(passed(None, 10, |_, _| {}).len(), 10);
+    }
+
+    #[test]
+    fn a_call_that_is_unlike_the_rest_is_not_folded() {
+        let changes: [fn(&mut Call); 6] = [
+            |call| call.kernel = NameId(5),
+            |call| call.kind = CallKind::Memcpy,
+            |call| call.captured = true,
+            |call| call.module_bytes = 1,
+            |call| call.end = call.start + SLOWEST_CALL,
+            |call| call.step = StepId(1),
+        ];
+        for change in changes {
+            let passed = passed(Some(0), 10, |number, call| _ = (number == 5).then(|| change(call)));
+            assert_eq!(passed, [(0, 0), (1, 0), (4, 2), (5, 0), (6, 0), (9, 2)]);
+        }
+    }
+
+    #[test]
+    fn each_thread_has_its_own_burst() {
+        let passed = passed(Some(0), 11, |number, call| call.thread = ThreadId(number % 2));
+        assert_eq!(passed, [(0, 0), (1, 0), (2, 0), (9, 3), (10, 3)]);
+    }
+}
