@@ -27,6 +27,9 @@ from variants import HERE, KNOWN, Tools, Variant
 
 WORKLOADS = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
+SECONDS = "14,eager=30,generate=40,train=40"
+# Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
+TURN_SECONDS = "0.015,train=0.3"
 ROOT = HERE.parent.parent
 
 
@@ -39,11 +42,14 @@ def some_of(allowed: Iterable[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def workload_seconds(text: str) -> dict[str, float]:
-    seconds = dict.fromkeys(WORKLOADS, 14.0)
-    for name, _, value in (item.rpartition("=") for item in text.split(",")):
-        seconds |= dict.fromkeys(some_of(WORKLOADS)(name) if name else WORKLOADS, float(value))
-    return seconds
+def workload_seconds(default: str) -> Callable[[str], dict[str, float]]:
+    def parse(text: str) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        for name, _, value in (item.rpartition("=") for item in f"{default},{text}".split(",")):
+            seconds |= dict.fromkeys(some_of(WORKLOADS)(name) if name else WORKLOADS, float(value))
+        return seconds
+
+    return parse
 
 
 def parse_options() -> argparse.Namespace:
@@ -60,13 +66,13 @@ def parse_options() -> argparse.Namespace:
         help="one more variant: the null client if FLOOR is set, or else cupti-otel, which COMMAND may name",
     )
     add("--workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS), help="for turns and memory")
-    add("--seconds", type=workload_seconds, default="14", help="of turns for each workload, as in 10,eager=30")
-    add("--turn-seconds", type=float, default=0.015, help="of an untraced turn")
+    add("--seconds", type=workload_seconds(SECONDS), default=SECONDS, help="of turns for each workload")
+    add("--turn-seconds", type=workload_seconds(TURN_SECONDS), default=TURN_SECONDS, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
     add("--profile-seconds", type=float, default=6, help="of each workload, for all variants together")
-    add("--profile-workloads", type=some_of(WORKLOADS), default="eager,generate", help="of those in --workloads")
+    add("--profile-workloads", type=some_of(WORKLOADS), default="eager,graph-synced,generate", help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
     add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS[1:5]), help="its phases")
@@ -152,7 +158,7 @@ class Run:
         warm_up, seconds = self.options.warm_up_seconds, self.options.thread_seconds
         for workload, step in self.step_seconds.items():
             if workers := self.able(workload):
-                steps = max(1, round(self.options.turn_seconds / step))
+                steps = max(1, round(self.options.turn_seconds[workload] / step))
                 measure.warm_up(workers, workload, step, warm_up)
                 result = measure.turns(workers, workload, steps, self.options.seconds[workload])
                 governed = (worker for worker in workers if worker.variant.has_governor and worker.is_alive)

@@ -6,7 +6,7 @@ use super::error::SourceError;
 use super::library::{Cupti, VERSION_13, VERSION_13_1};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
-use crate::settings::ApiCalls;
+use crate::settings::{ApiCalls, PcSampling, SourceSettings};
 
 /// CUPTI 13.5 has 877 in the larger domain.
 pub const MOST_IDS: u32 = 2048;
@@ -19,7 +19,7 @@ pub struct Function {
     pub grid: Grid,
     /// All but a few return an error code.
     pub returns_status: bool,
-    /// False if we follow it only for its role or for the gate.
+    /// False if we follow it only for its role or for a gate.
     pub is_traced: bool,
     pub is_gated: bool,
     pub role: Role,
@@ -50,13 +50,13 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(cupti: &Cupti, names: &Names, wanted: ApiCalls) -> Result<Self, SourceError> {
+    pub fn new(cupti: &Cupti, names: &Names, settings: &SourceSettings) -> Result<Self, SourceError> {
         // A failure is how each list ends, so the first name is asked for by itself.
         cupti.callback_name(CB_DOMAIN_DRIVER_API, 1)?;
         let describe = |is_driver: bool, full: &str| {
             let name = plain_name(full);
             let (kind, role) = (classify(name), role(is_driver, full));
-            let is_traced = kind.is_some() || wanted == ApiCalls::All || matches!(role, Role::Profiler(_));
+            let is_traced = kind.is_some() || settings.api_calls == ApiCalls::All || matches!(role, Role::Profiler(_));
             let is_gated = is_driver
                 && match cupti.version {
                     ..VERSION_13 => may_hold_locks(name),
@@ -65,7 +65,8 @@ impl Catalog {
                         kind == Some(CallKind::Kernel) || name.contains("Async") && kind.is_some() || role != Role::None
                     }
                 };
-            (is_traced || is_gated || role != Role::None).then(|| Function {
+            let is_held_for_sampling = is_driver && settings.pc_sampling != PcSampling::Off && may_hold_locks(name);
+            (is_traced || is_gated || is_held_for_sampling || role != Role::None).then(|| Function {
                 name: if is_traced { names.intern(name.as_bytes()) } else { NameId::UNKNOWN },
                 kind: kind.unwrap_or(CallKind::Other),
                 arguments: Arguments::of(full),

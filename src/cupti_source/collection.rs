@@ -7,12 +7,13 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use super::profiler::activity;
+use super::sampling;
 use crate::event::Time;
 use crate::guest::log;
 use crate::settings::Start;
 
 /// Switching takes well under a millisecond. This is for a control thread that is stuck inside CUPTI.
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stop {
@@ -118,6 +119,9 @@ pub fn force_next_flush() {
 /// Returns once the records are the profiler's, or ours again.
 pub fn await_hand_over(to_profiler: bool) {
     if activity::is_handed_over() != to_profiler {
+        if to_profiler {
+            sampling::give_way_to_profiler();
+        }
         request(|requests| requests.nudges += 1);
         let is_pending = |requests: &mut Requests| requests.has_control_thread && requests.handed_over != to_profiler;
         drop(CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending));

@@ -95,16 +95,15 @@ impl Control {
         Ok(())
     }
 
-    fn switch(&self, on: bool) -> Result<(), SourceError> {
-        let Some((hooks, _)) = self.hooks else { return Ok(()) };
-        let _aside = sampling::stand_aside(hooks);
+    /// Records that PC sampling keeps from being switched follow later.
+    fn switch(&self, hooks: &Hooks, on: bool) -> Result<(), SourceError> {
         self.owner.switch(on, || if self.has_handed_over { Ok(()) } else { switch::allow(hooks, on) })
     }
 
     /// Switches all our records off and gets our buffers back. Kernels that are still running come back untimed.
     /// False if the switch had to be put off.
     fn give_up_records(&self, hooks: &Hooks) -> bool {
-        let _aside = sampling::stand_aside(hooks);
+        let _aside = sampling::stand_aside(hooks, sampling::LONGEST_HOLD);
         let is_done = switch::allow(hooks, false).is_err() || switch::State::now().is_off();
         // A profiler that has waited too long for us has gone ahead.
         if !(activity::is_handed_over() && activity::has_enabled(abi::ACTIVITY_KIND_MEMORY2)) {
@@ -121,7 +120,11 @@ impl Control {
         if let Err(error) = hooks.cupti.set_records(abi::ACTIVITY_KIND_MEMORY2, true) {
             log::debug(format_args!("allocations will not be counted: {error}"));
         }
-        if self.owner.is_wanted() { self.switch(true) } else { Ok(()) }
+        if !self.owner.is_wanted() {
+            return Ok(());
+        }
+        let _aside = sampling::stand_aside(hooks, sampling::LONGEST_HOLD);
+        self.switch(hooks, true)
     }
 
     fn follow_profiler(&mut self, hooks: &Hooks) -> Result<(), SourceError> {
@@ -130,6 +133,10 @@ impl Control {
             // A profiler that tired of waiting for us has come and gone, and may have switched our records off.
             self.has_handed_over = true;
             switch::disown();
+        }
+        // Our records cannot go off before sampling has. The profiler's thread is seeing to that, or will give up.
+        if is_needed && !activity::is_handed_over() && sampling::is_enabled(hooks) {
+            return Ok(());
         }
         if std::mem::replace(&mut self.has_handed_over, is_needed) == is_needed {
             return Ok(());
@@ -159,10 +166,10 @@ impl Control {
     /// Gives CUPTI up. Never `cuptiFinalize`: on 13.5 it stops a live graph's later launches from running.
     pub fn detach(&mut self) {
         if let Some((hooks, subscription)) = self.hooks.take().filter(|_| health::get() != Health::CuptiFailed) {
-            if self.has_handed_over || self.give_up_records(hooks) {
+            if (self.has_handed_over || self.give_up_records(hooks)) && !sampling::is_enabled(hooks) {
                 leaving::unsubscribe(hooks, subscription);
             } else {
-                leaving::when_records_are_off(hooks, subscription);
+                leaving::when_all_is_off(hooks, subscription);
             }
         }
         self.owner.resign();
@@ -204,16 +211,17 @@ impl Control {
     }
 
     fn follow_requests(&mut self) {
+        let Some((hooks, _)) = self.hooks else { return };
         let wanted = self.owner.is_wanted();
-        if self.hooks.is_some() && health::get() == Health::Well && wanted != collection::is_on() {
+        if health::get() == Health::Well && wanted != collection::is_on() {
+            // Not for as long as the thread that asked will wait.
+            let _aside = sampling::stand_aside(hooks, collection::LONGEST_WAIT / 2);
             // Before the switch, so that it comes before whatever the waiting thread does next.
             self.announce(wanted);
-            self.switch(wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
+            self.switch(hooks, wanted).unwrap_or_else(|error| health::fail(Health::Failed, error));
         }
-        if let Some((hooks, _)) = self.hooks {
-            let followed = self.follow_profiler(hooks).and_then(|()| switch::settle(hooks));
-            followed.unwrap_or_else(|error| health::fail(Health::Failed, error));
-        }
+        let followed = self.follow_profiler(hooks).and_then(|()| switch::settle(hooks));
+        followed.unwrap_or_else(|error| health::fail(Health::Failed, error));
         self.detach_if_failed();
     }
 

@@ -9,7 +9,7 @@ use super::health::{self, Health};
 use super::library::Subscription;
 use super::profiler::{self, activity};
 use super::switch::{self, State, gate};
-use super::{abi, driver};
+use super::{abi, driver, sampling};
 use crate::guest::os;
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -25,9 +25,9 @@ pub fn unsubscribe(hooks: &Hooks, subscription: Subscription) {
     }
 }
 
-/// Before CUPTI 13, records go off only at a quiet moment, and the program pays for them until then. Finding one takes
-/// our callbacks, so the subscription stays meanwhile.
-pub fn when_records_are_off(hooks: &'static Hooks, subscription: Subscription) {
+/// PC sampling goes off only at a quiet moment, as records do before CUPTI 13, and the program pays for them until then.
+/// Finding one takes our callbacks, so the subscription stays meanwhile.
+pub fn when_all_is_off(hooks: &'static Hooks, subscription: Subscription) {
     os::at_exit(stop_trying);
     let keep_trying = move || {
         let mut is_over = false;
@@ -46,7 +46,8 @@ fn try_to_leave(hooks: &Hooks, subscription: Subscription) -> bool {
     if health::get() == Health::CuptiFailed {
         return true;
     }
-    if activity::is_needed() || (switch::settle(hooks).is_ok() && !State::now().is_off()) {
+    if activity::is_needed() || sampling::is_enabled(hooks) || (switch::settle(hooks).is_ok() && !State::now().is_off())
+    {
         return false;
     }
     _ = hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED);

@@ -98,7 +98,7 @@ impl Attachment {
         let cupti = locate::load(settings, driver.cuda_major, environment)?;
         // From 13.0 a flush retires a buffer that still has unfinished records. Before, it stays until it is full.
         let buffers = Buffers::new(if cupti.version >= library::VERSION_13 { 256 << 10 } else { 64 << 10 });
-        let catalog = Catalog::new(&cupti, &NAMES, settings.api_calls)?;
+        let catalog = Catalog::new(&cupti, &NAMES, settings)?;
         let cuda = Cuda::load().map_err(|error| log::debug(format_args!("replays will not be timed whole: {error}")));
         let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
         let (kernels, waits, module_bytes, timer) = Default::default();

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::item::Folded;
-use crate::event::{Call, CallKind, NameId};
+use crate::event::{Call, CallKind, NameId, StepId};
 
 /// Far less than it takes a group to end, so that no launch is counted in a later one.
 const LONGEST_BURST: Duration = Duration::from_millis(5);
@@ -26,7 +26,7 @@ struct Burst {
 }
 
 pub struct Bursts {
-    /// This many launches after each watermark are not folded. `None` folds none.
+    /// After each watermark, this many launches that could have spans are not folded. `None` folds none.
     singly: Option<u32>,
     passed: u32,
     open: Vec<Burst>,
@@ -54,8 +54,9 @@ impl Bursts {
             Some(at) => self.open.remove(at).finish(&mut pass),
             None => {}
         }
-        self.passed = self.passed.saturating_add(1);
-        if self.singly.is_some_and(|singly| self.passed > singly) && self.open.len() < MOST_THREADS {
+        let is_unsampled = call.parent.is_some_and(|parent| !parent.is_sampled()) && call.step == StepId(0);
+        self.passed = self.passed.saturating_add((!is_unsampled).into());
+        if self.singly.is_some_and(|singly| is_unsampled || self.passed > singly) && self.open.len() < MOST_THREADS {
             self.open.push(Burst { first: *call, last: None, between: Folded::default() });
         }
         false
@@ -65,6 +66,8 @@ impl Bursts {
     #[inline]
     pub fn close(&mut self, mut pass: impl Pass) {
         if !self.open.is_empty() {
+            // So that the latest launch, which a fault is blamed on, goes last.
+            self.open.sort_by_key(|burst| burst.last.map(|call| call.end));
             self.open.drain(..).for_each(|burst| burst.finish(&mut pass));
         }
     }
@@ -113,7 +116,7 @@ impl Burst {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::event::{StepId, ThreadId, Time};
+    use crate::event::{Parent, ThreadId, Time};
 
     /// The number of each call that went on, and how many were folded into it. Call `n` starts at `n` microseconds.
     fn passed(singly: Option<u32>, calls: u32, change: impl Fn(u32, &mut Call)) -> Vec<(u32, usize)> {
@@ -140,6 +143,13 @@ mod tests {
     }
 
     #[test]
+    fn unsampled_launches_leave_the_allowance_to_sampled_ones() {
+        let parent = |flags| Some(Parent { trace_id: [1; 16], span_id: [1; 8], flags });
+        let passed = passed(Some(3), 13, |number, call| call.parent = parent((number >= 10).into()));
+        assert_eq!(passed, [(0, 0), (1, 0), (9, 7), (10, 0), (11, 0), (12, 0)]);
+    }
+
+    #[test]
     fn a_call_that_is_unlike_the_rest_is_not_folded() {
         let changes: [fn(&mut Call); 6] = [
             |call| call.kernel = NameId(5),
@@ -156,8 +166,8 @@ mod tests {
     }
 
     #[test]
-    fn each_thread_has_its_own_burst() {
-        let passed = passed(Some(0), 11, |number, call| call.thread = ThreadId(number % 2));
-        assert_eq!(passed, [(0, 0), (1, 0), (2, 0), (9, 3), (10, 3)]);
+    fn each_thread_has_its_own_burst_and_the_latest_goes_last() {
+        let passed = passed(Some(0), 12, |number, call| call.thread = ThreadId(number % 2));
+        assert_eq!(passed, [(0, 0), (1, 0), (2, 0), (10, 3), (11, 4)]);
     }
 }

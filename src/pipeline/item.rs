@@ -56,6 +56,12 @@ impl Launch {
         u32::from(self.call.is_some()) + self.ops.len() as u32
     }
 
+    /// With those of the folded launches, which get no spans.
+    #[inline]
+    pub fn counted_records(&self) -> u64 {
+        u64::from(self.records()) + self.folded_launches().len() as u64
+    }
+
     #[inline]
     pub fn folded_launches(&self) -> &[(NameId, u32)] {
         self.folded.as_ref().map_or(&[], |folded| &folded.launches)

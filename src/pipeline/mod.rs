@@ -367,7 +367,7 @@ impl Pipeline {
 
 fn releaser<'a>(traces: &'a mut Traces, outputs: &'a mut Outputs) -> impl Release + 'a {
     move |item: &mut Item, muted: bool| match item {
-        Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.records().into()),
+        Item::Launch(launch) if muted => outputs.ledger.aggregated(launch.counted_records()),
         Item::Launch(launch) => {
             match outputs.estimator.assess(launch, &mut outputs.directory, &mut outputs.estimate) {
                 0 => {}

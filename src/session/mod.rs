@@ -115,11 +115,10 @@ impl Session {
     }
 
     pub fn stop(&self, stop: Stop) -> Option<Summary> {
-        let since = *self.lock().stopping_since.get_or_insert_with(Instant::now);
         service::remove_socket();
-        if stop == Stop::Exit {
-            sampling::finish(self.shutdown_timeout / 4);
-        }
+        // The sampler has an exit handler of its own, and the time that it took counts.
+        let began = (stop == Stop::Exit).then(sampling::finish).flatten().unwrap_or_else(Instant::now);
+        let since = *self.lock().stopping_since.get_or_insert(began);
         health::worsen(Health::Stopped);
         collection::request_stop(stop);
         self.wait(self.deadline(since, 0.97), |state| state.summary.is_some()).summary.clone()

@@ -75,12 +75,12 @@ pub struct Closed {
     pub held_since: Instant,
 }
 
-pub fn close(deadline: Duration) -> Closed {
+pub fn close(deadline: Duration, gives_up: impl Fn() -> bool) -> Closed {
     IS_CLOSED.store(true, SeqCst);
     let is_quiet = || INSIDE.load(SeqCst) == 0;
-    wait_until(DEADLINE_IF_NONE_IS_HELD.min(8 * deadline), || is_quiet() || HELD.load(SeqCst) > 0);
+    wait_until(DEADLINE_IF_NONE_IS_HELD.min(8 * deadline), || is_quiet() || gives_up() || HELD.load(SeqCst) > 0);
     let held_since = Instant::now();
-    Closed { is_quiet: wait_until(deadline, is_quiet), held_since }
+    Closed { is_quiet: wait_until(deadline, || is_quiet() || gives_up()) && !gives_up(), held_since }
 }
 
 impl Drop for Closed {

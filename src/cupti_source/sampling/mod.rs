@@ -19,10 +19,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::Thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::captures::Captures;
 use self::contexts::Known;
+pub use self::gate::LONGEST_HOLD;
 use self::sampler::Sampler;
 use self::stacks::Stacks;
 use super::abi::{self, CallbackData, Context, ModuleData, ResourceData};
@@ -41,6 +42,9 @@ use crate::settings::{PcSampling, SourceSettings};
 const MOST_WAITING_BYTES: usize = 256 << 20;
 const MOST_NOTES: usize = 1 << 16;
 const SEEN_BITS: u64 = 1 << 23;
+const LONGEST_WAIT_FOR_A_PROFILER: Duration = Duration::from_secs(10);
+/// Out of `shutdown_timeout`.
+const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_millis(500);
 
 enum Note {
     Context(Known),
@@ -75,7 +79,7 @@ pub struct Sampling {
     /// The highest number there is, once the sampler has ended.
     answered: AtomicU64,
     stands_aside: AtomicU32,
-    must_end: AtomicBool,
+    exit_began: OnceLock<Instant>,
     is_stuck: AtomicBool,
     /// Threads that wait for us from inside the driver, perhaps with its locks.
     unloading: AtomicU32,
@@ -104,7 +108,7 @@ impl Sampling {
             asked: 0.into(),
             answered: 0.into(),
             stands_aside: 0.into(),
-            must_end: false.into(),
+            exit_began: OnceLock::new(),
             is_stuck: false.into(),
             unloading: 0.into(),
         })
@@ -113,7 +117,11 @@ impl Sampling {
     pub fn start(&'static self, hooks: &'static Hooks) {
         let seed = os::random();
         let sample = move || {
-            health::contain(|| driver::as_ourselves(|| Sampler::new(hooks, self, seed).map(Sampler::run)));
+            driver::as_ourselves(|| {
+                let mut sampler = health::contain(|| Sampler::new(hooks, self, seed))??;
+                // After a panic it must still disable sampling, which is all that it does once tracing has failed.
+                (0..2).find_map(|_| health::contain(|| sampler.run()))
+            });
             self.is_ready.store(true, SeqCst);
             self.answered.store(u64::MAX, SeqCst);
         };
@@ -125,6 +133,10 @@ impl Sampling {
 
     fn is_running(&self) -> bool {
         self.thread.get().is_some() && self.answered.load(SeqCst) != u64::MAX
+    }
+
+    fn must_end(&self) -> bool {
+        self.exit_began.get().is_some()
     }
 
     fn wake(&self) {
@@ -273,11 +285,11 @@ impl Sampling {
 /// Keeps sampling disabled while it lives, so that the records can be switched.
 pub struct Aside<'a>(&'a Sampling);
 
-/// For the control thread.
-pub fn stand_aside(hooks: &Hooks) -> Option<Aside<'_>> {
+/// Sampling may still be enabled when this returns, if the program or the GPU was too busy.
+pub fn stand_aside(hooks: &Hooks, longest: Duration) -> Option<Aside<'_>> {
     let sampling = hooks.sampling.as_ref()?;
     sampling.stands_aside.fetch_add(1, SeqCst);
-    wait_until(gate::LONGEST_HOLD, sampling.ask());
+    wait_until(longest, sampling.ask());
     Some(Aside(sampling))
 }
 
@@ -288,12 +300,27 @@ impl Drop for Aside<'_> {
     }
 }
 
-/// At exit: posts the last samples, and calls CUPTI no more.
-pub fn finish(longest: Duration) {
-    let is_ours = health::get() != Health::Forked;
-    if let Some(sampling) = HOOKS.get().and_then(|hooks| hooks.sampling.as_ref()).filter(|_| is_ours) {
-        sampling.must_end.store(true, SeqCst);
-        sampling.wake();
-        wait_until(longest, || !sampling.is_running());
+/// While it is, the sampler needs our callbacks for its gate, and to hear of contexts that go.
+pub fn is_enabled(hooks: &Hooks) -> bool {
+    hooks.sampling.as_ref().is_some_and(|sampling| sampling.is_enabled.load(SeqCst) && sampling.is_running())
+}
+
+/// For a profiler's thread, since CUPTI would refuse it kernel records. Queued work can outlast several tries.
+pub fn give_way_to_profiler() {
+    if let Some(hooks) = HOOKS.get().filter(|_| health::get() != Health::Forked) {
+        let began = Instant::now();
+        wait_until(LONGEST_WAIT_FOR_A_PROFILER, || {
+            drop(stand_aside(hooks, LONGEST_WAIT_FOR_A_PROFILER.saturating_sub(began.elapsed())));
+            !is_enabled(hooks)
+        });
     }
+}
+
+/// At exit: posts the last samples, and calls CUPTI no more. Returns when this was first called.
+pub fn finish() -> Option<Instant> {
+    let sampling = HOOKS.get()?.sampling.as_ref().filter(|_| health::get() != Health::Forked)?;
+    let began = *sampling.exit_began.get_or_init(Instant::now);
+    sampling.wake();
+    wait_until(LONGEST_WAIT_AT_EXIT.saturating_sub(began.elapsed()), || !sampling.is_running());
+    Some(began)
 }

@@ -18,7 +18,7 @@ use crate::cupti_source::profiler::activity;
 use crate::cupti_source::switch::{Freeze, State, idle};
 use crate::cupti_source::{collection, driver};
 use crate::event::{self, Event, SamplerState};
-use crate::guest::{log, os};
+use crate::guest::{log, os, tripwire};
 use crate::profile::text::refusal;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -116,7 +116,7 @@ impl Sampler {
         })
     }
 
-    pub fn run(mut self) {
+    pub fn run(&mut self) {
         while !self.has_ended() {
             let asked = self.shared.asked.load(SeqCst);
             self.read_mail();
@@ -127,6 +127,9 @@ impl Sampler {
             self.announce();
             self.shared.answered.fetch_max(asked, SeqCst);
             self.shared.is_stuck.store(false, SeqCst);
+            if self.contexts.is_any_enabled() {
+                tripwire::pass("sampler thread");
+            }
             if self.drained.elapsed() >= DRAIN_INTERVAL {
                 self.drain();
             }
@@ -139,11 +142,11 @@ impl Sampler {
 
     fn has_ended(&self) -> bool {
         let is_over = health::get() != Health::Well && !self.contexts.is_any_enabled();
-        is_over || self.shared.must_end.load(SeqCst) || health::get() == Health::CuptiFailed
+        is_over || self.shared.must_end() || health::get() == Health::CuptiFailed
     }
 
     fn end(&mut self) {
-        if health::get() == Health::CuptiFailed {
+        if matches!(health::get(), Health::Failed | Health::CuptiFailed) {
             post(event::Sampling::State(SamplerState::Failed));
         } else {
             if self.contexts.is_any_enabled() && self.keeps_samples {
@@ -308,11 +311,12 @@ impl Sampler {
             let is_steady = self.records.1.is_none_or(|changed| changed.elapsed() >= STEADY);
             self.freeze = Some(Freeze::take(self.hooks, self.hooks.pacer.is_some() && !is_steady));
         }
-        let closed = gate::close(DEADLINE_TO_ENABLE);
-        if idle::is_any_stream_capturing() {
+        let closed = gate::close(DEADLINE_TO_ENABLE, || self.shared.must_end());
+        if idle::is_any_stream_capturing() || self.shared.must_end() {
             return;
         }
         self.forget_dead_contexts();
+        self.shared.is_enabled.store(true, SeqCst);
         self.contexts.enable();
         self.turns.pay_for_switch(closed.held_since.elapsed() + FIRST_LAUNCH_COST);
         log::debug(format_args!("enabling PC sampling took {:.0?}", closed.held_since.elapsed()));
@@ -325,6 +329,7 @@ impl Sampler {
         let shared = self.shared;
         let must_wait = || {
             idle::is_any_stream_capturing()
+                || shared.must_end()
                 || shared.unloading.load(SeqCst) > 0
                 || (!even_for_a_new_kernel && shared.has_new_kernel.load(SeqCst))
         };
@@ -332,7 +337,7 @@ impl Sampler {
             return;
         }
         self.drain();
-        let closed = gate::close(gate::DEADLINE);
+        let closed = gate::close(gate::DEADLINE, || shared.must_end());
         // Disabling waits for all running work, and a kernel may itself be waiting for the program.
         let is_quiet = closed.is_quiet && (0..WAITS_FOR_THE_GPU).any(|_| must_wait() || idle::wait(self.hooks, false));
         if must_wait() {
@@ -432,5 +437,5 @@ impl Sampler {
 }
 
 extern "C" fn finish_at_exit() {
-    health::contain(|| super::finish(Duration::from_secs(1)));
+    health::contain(super::finish);
 }

@@ -131,7 +131,7 @@ impl Estimator {
         if let (Some(last), Some(folded)) = (&launch.call, &launch.folded) {
             self.assess_folded(last, folded, directory, estimate);
         }
-        launch.folded_launches().len()
+        0
     }
 
     #[inline(never)]

@@ -6,7 +6,7 @@ use super::Shared;
 use super::device::DeviceWatch;
 use super::tallies::{Occurrence, Place, Subject};
 use crate::event::{Call, CallKind, NameId, Time};
-use crate::pipeline::item::{Range, Scope};
+use crate::pipeline::item::{Launch, Range, Scope};
 use crate::summary::findings::Kind;
 
 /// A few kernels that set up weights do not make a program warm, however far apart.
@@ -63,14 +63,14 @@ impl Loads {
     }
 
     #[inline]
-    pub fn observe(&mut self, call: &Call, scope: &Scope, device: &mut DeviceWatch, shared: &mut Shared) {
+    pub fn observe(&mut self, call: &Call, launch: &Launch, device: &mut DeviceWatch, shared: &mut Shared) {
         if call.module_bytes > 0 || call.kind == CallKind::LoadModule || self.is_slow_first_launch(call, device) {
-            self.load(call, scope, device, shared);
+            self.load(call, &launch.scope, device, shared);
         } else if !self.is_warm && matches!(call.kind, CallKind::Kernel | CallKind::Graph) {
             if self.launches == 0 {
                 self.since = call.start;
             }
-            self.launches = self.launches.saturating_add(1);
+            self.launches = self.launches.saturating_add(1 + launch.folded_launches().len() as u32);
             self.is_warm = self.launches >= WARM_LAUNCHES && self.since + self.warm_up <= call.end;
         }
     }

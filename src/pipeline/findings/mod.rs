@@ -84,7 +84,7 @@ impl Findings {
         let device = watch(devices, id.unwrap_or_default());
         if let Some(call) = &launch.call {
             shared.coverage.arrive(call);
-            loads.observe(call, &launch.scope, device, shared);
+            loads.observe(call, launch, device, shared);
             match call.kind {
                 _ if call.error.is_some() || call.captured => {}
                 CallKind::Synchronize => device.synchronize(call, &launch.scope, directory),

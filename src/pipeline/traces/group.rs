@@ -125,7 +125,7 @@ impl Group {
     /// Returns the piece that it is in.
     #[inline]
     fn count(&mut self, launch: &Launch, may_make_pieces: bool, outputs: &mut Outputs) -> Option<usize> {
-        self.records += u64::from(launch.records());
+        self.records += launch.counted_records();
         let kernels = self.totals.add(launch, &outputs.estimate, &mut outputs.directory);
         self.active = launch.call.as_ref().map_or(self.active, |call| self.active.max(call.end));
         let range = launch.scope.range.as_ref();

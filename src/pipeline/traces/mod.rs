@@ -86,7 +86,7 @@ impl Traces {
         let mut failure = self.last_kernels.failure(launch, &mut outputs.directory);
         self.last_kernels.note(launch);
         if is_unwanted(&launch.scope) {
-            return outputs.ledger.aggregated(launch.records().into());
+            return outputs.ledger.aggregated(launch.counted_records());
         }
         let first_op = || launch.ops.iter().find(|op| op.is_timed()).map_or(self.now, |op| op.start);
         let time = launch.call.as_ref().map_or_else(first_op, |call| call.start);

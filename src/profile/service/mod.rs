@@ -11,6 +11,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -28,8 +29,9 @@ use tonic::Status;
 
 use self::authority::WithoutEscapedSlashes;
 use super::{Profile, pprof, text};
+use crate::cupti_source::health;
 use crate::cupti_source::sampling::orders::{self, Order};
-use crate::guest::{log, os};
+use crate::guest::{log, os, tripwire};
 
 pub const LONGEST_PROFILE: Duration = Duration::from_secs(300);
 /// For sampling to be switched on, and for the last samples to come.
@@ -101,7 +103,7 @@ where
 async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
     let (reader, writer) = tokio::io::split(stream);
     let stream = tokio::io::join(WithoutEscapedSlashes(reader), writer);
-    let service = service_fn(|request| async { Ok::<_, Infallible>(grpc::reply(answer(request).await)) });
+    let service = service_fn(|request| async { Ok::<_, Infallible>(grpc::reply(contained(answer(request)).await)) });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     let connection =
         builder.max_concurrent_streams(CALLS_ON_A_CONNECTION).serve_connection(TokioIo::new(stream), service);
@@ -110,6 +112,13 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         connection.as_mut().graceful_shutdown();
         _ = timeout(LONGEST_PROFILE + 2 * LONGEST_DELAY, connection).await;
     }
+}
+
+/// The runtime would swallow a panic.
+async fn contained(answer: impl Future<Output = Result<Bytes, Status>>) -> Result<Bytes, Status> {
+    let mut answer = std::pin::pin!(answer);
+    let failed = || Poll::Ready(Err(Status::internal("a bug in cupti-otel has stopped tracing in that process")));
+    std::future::poll_fn(|context| health::contain(|| answer.as_mut().poll(context)).unwrap_or_else(failed)).await
 }
 
 /// Dropped when its client goes away, which withdraws the order.
@@ -128,6 +137,7 @@ async fn answer(request: Request<Incoming>) -> Result<Bytes, Status> {
     let body = body.map_err(|error| Status::invalid_argument(format!("the request cannot be read: {error}")))?;
     let asked: wire::Request = grpc::unframe(&body.to_bytes())?;
     let duration = check_duration(Duration::from_millis(asked.duration.into())).map_err(Status::invalid_argument)?;
+    tripwire::pass("profile service");
     let mut order = Order::place(duration).map_err(status)?;
     let profile = timeout(duration + LONGEST_DELAY, order.result()).await;
     encode(&profile.map_err(|_| Status::deadline_exceeded("CUPTI did not answer in time"))?.map_err(status)?)

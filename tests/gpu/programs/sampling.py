@@ -59,7 +59,15 @@ def run_serve(size):
                 answer_request(model, batch)
                 times.append(time.perf_counter() - began)
 
-    threads = [threading.Thread(target=serve) for _ in range(4)]
+    def watch():
+        """As NCCL's watchdog does. Its queries pass the sampler's gate."""
+        stream, event = torch.cuda.Stream(), torch.cuda.Event()
+        while not stop.wait(0.001):
+            event.record(stream)
+            event.query()
+            stream.query()
+
+    threads = [threading.Thread(target=work) for work in [serve] * 4 + [watch]]
     for thread in threads:
         thread.start()
     print(os.getpid(), flush=True)

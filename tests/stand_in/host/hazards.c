@@ -81,6 +81,7 @@ SCENARIO(terminated) {
 SCENARIO(work_until_tracing_stops) {
   do launch("add", 1), usleep(10000);
   while (stand_in_has_subscriber());
+  REQUIRE(!stand_in_is_sampling());
   launch("add", 3);
   OK(cudaDeviceSynchronize());
 }

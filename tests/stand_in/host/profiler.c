@@ -63,6 +63,12 @@ SCENARIO(profiled_twice) {
   work_in_span(3);
 }
 
+SCENARIO(profiled_on_a_busy_gpu) {
+  work_in_span(1);
+  OK(stand_in_launch(stand_in_kernel("long", 2500ull * MILLISECOND)));
+  profile(1);
+}
+
 SCENARIO(profiled_from_the_start) { profile(1); }
 
 SCENARIO(recorded_from_the_start) { profile(0); }

@@ -100,6 +100,30 @@ SCENARIO(long_wait) {
   REQUIRE(!is_traced() || stand_in_is_sampling());
 }
 
+static void keep_the_gpu_busy(uint64_t nanos) {
+  OK(cuInit(0));
+  OK(stand_in_launch(stand_in_kernel("long", is_traced() ? nanos : 1)));
+}
+
+/* The test makes tracing fail after a second, when sampling cannot be switched off. */
+SCENARIO(failure_on_a_busy_gpu) {
+  if (cupti_otel()) cupti_otel_pause();
+  keep_the_gpu_busy(5000ull * MILLISECOND);
+  for (int wait = 0; wait < 40 && is_traced(); wait++) usleep(100000);
+  OK(cudaDeviceSynchronize());
+  REQUIRE(is_traced() || !stand_in_is_sampling());
+  OK(cudaDeviceReset());
+  while (is_traced()) usleep(5000);
+}
+
+SCENARIO(pause_on_a_busy_gpu) {
+  Kernel *muted = stand_in_kernel("muted", MICROSECOND);
+  keep_the_gpu_busy(2000 * MILLISECOND);
+  if (cupti_otel()) cupti_otel_pause();
+  run(muted, 3);
+  OK(cudaDeviceSynchronize());
+}
+
 static atomic_bool must_stop;
 
 void serve_requests(int number) {

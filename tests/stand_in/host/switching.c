@@ -70,6 +70,20 @@ SCENARIO(conditional_graph) {
   replay_often(conditional_graph());
 }
 
+/* Any graph may launch the one that is never replayed here. */
+SCENARIO(device_launched_graph) {
+  enum { DEVICE_LAUNCH = 4 };
+  char *memory;
+  Stream *stream;
+  Graph *from_host, *from_device;
+  start();
+  OK(cudaMalloc((void **)&memory, 16) || cudaStreamCreate(&stream));
+  OK(cudaGraphInstantiate(&from_host, capture(stream, first, memory), 0));
+  replay_often(from_host);
+  OK(cudaGraphInstantiate(&from_device, capture(stream, second, memory), DEVICE_LAUNCH));
+  replay_often(from_host);
+}
+
 static void replay_conditional_graph(int number) {
   (void)number;
   replay_often(conditional_graph());

@@ -169,9 +169,10 @@ int end_capture(Stream *stream, Graph **graph) {
   return 0;
 }
 
-int instantiate(Graph **executable, Graph *graph) {
+int instantiate(Graph **executable, Graph *graph, uint64_t flags) {
   *executable = memcpy(malloc(sizeof *graph), graph, sizeof *graph);
   (*executable)->id = ++last_graph;
+  (*executable)->flags = flags;
   return 0;
 }
 

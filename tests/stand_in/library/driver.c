@@ -160,7 +160,7 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
 }
 
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) {
-  return CALL(DRIVER, cuGraphInstantiateWithFlags, instantiate(executable, graph), WORD(executable),
+  return CALL(DRIVER, cuGraphInstantiateWithFlags, instantiate(executable, graph, flags), WORD(executable),
               WORD(graph), flags);
 }
 

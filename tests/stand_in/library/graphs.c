@@ -17,7 +17,9 @@ int cuGraphNodeGetType(uintptr_t node, int *type) { return *type = node - 1, 0; 
 
 int cuGraphChildGraphNodeGetGraph(void) { misuse("that node holds no graph"); }
 
-int cuGraphExecGetFlags(Graph *executable, uint64_t *flags) { return *flags = 0, executable ? 0 : INVALID_VALUE; }
+int cuGraphExecGetFlags(Graph *executable, uint64_t *flags) {
+  return executable ? *flags = executable->flags, 0 : INVALID_VALUE;
+}
 
 int cuGraphExecUpdate_v2(Graph *executable, Graph *graph, void *outcome) {
   return CALL(DRIVER, cuGraphExecUpdate_v2, (memcpy(executable->nodes, graph->nodes, sizeof graph->nodes), 0),

@@ -117,6 +117,7 @@ struct Graph {
   uint32_t id;
   /* If set, the last node runs only in every second replay. */
   bool is_conditional;
+  uint64_t flags;
   unsigned replays;
   /* Of its last replay that had records. */
   uint32_t recorded;
@@ -147,7 +148,7 @@ int wait_for_stream(Stream *stream);
 int wait_for_device(void);
 int begin_capture(Stream *stream);
 int end_capture(Stream *stream, Graph **graph);
-int instantiate(Graph **executable, Graph *graph);
+int instantiate(Graph **executable, Graph *graph, uint64_t flags);
 int launch_graph(Graph *executable, Stream *stream);
 
 /* activity.c */

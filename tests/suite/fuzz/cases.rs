@@ -37,7 +37,7 @@ pub fn settings(choice: u8) -> Settings {
     let mut settings = in_mode(if choice & 1 == 0 { Mode::Full } else { Mode::Auto });
     if choice & 2 != 0 {
         (settings.pipeline.max_spans_per_trace, settings.pipeline.max_kernel_series) = (16, 2);
-        settings.pipeline.temporality = Temporality::Delta;
+        (settings.pipeline.temporality, settings.pipeline.span_budget) = (Temporality::Delta, 1);
     }
     settings
 }

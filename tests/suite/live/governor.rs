@@ -41,6 +41,14 @@ fn a_conditional_graphs_kernels_are_marked_as_estimated() {
 }
 
 #[test]
+fn counts_are_estimates_once_a_graph_may_be_launched_from_the_device() {
+    for outcome in restless("device_launched_graph") {
+        let coverage = outcome.summary().coverage;
+        assert_eq!((coverage.launches(), coverage.estimated), (1201, 600), "{coverage:?}");
+    }
+}
+
+#[test]
 fn conditional_graphs_are_launched_one_at_a_time_even_during_a_pause() {
     let outcome = Program::scenario("conditional_graphs_side_by_side").on(Cuda::V13_5).trace();
     assert_eq!((outcome.stdout.as_str(), outcome.spans.of("graph").len()), ("done\n", 400));

@@ -14,6 +14,7 @@ fn survives(seed: u64) -> bool {
         let program = program.on(Cuda::RELEASES[seed as usize % 3]).set("mode", ["full", "auto"][seed as usize % 2]);
         // These runs are too short for `auto` to switch the records by itself.
         let program = if seed % 4 == 3 { program.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1") } else { program };
+        let program = program.set("pc_sampling", ["off", "off", "off", "on", "armed"][seed as usize % 5]);
         let status = program.trace().status;
         assert!(matches!(status.code(), Some(0 | 5 | 41)), "{status}");
     };

@@ -69,6 +69,9 @@ fn every_total_is_the_same_as_if_each_launch_had_gone_singly() {
         assert_eq!(folded.metrics.series, single.metrics.series);
         assert!(folded.metrics.total("gpu.kernel.launches") > 50_000.0);
         assert_eq!(totals_by_request(&folded), totals_by_request(&single));
+        let omitted = folded.spans.of("work").into_iter().filter_map(|work| work.attribute("gpu.work.omitted"));
+        let omitted: f64 = omitted.map(|count| count.parse::<f64>().unwrap()).sum();
+        assert_eq!(omitted + folded.spans.records() as f64, folded.summary.records.seen as f64);
         assert_eq!(folded.summary.findings, single.summary.findings);
         let last = |it: &Collected| it.spans.all.iter().find_map(|span| span.attribute("gpu.work.last_kernels"));
         assert_eq!(last(&folded).unwrap(), last(&single).unwrap());

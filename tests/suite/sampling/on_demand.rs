@@ -214,3 +214,11 @@ fn python_frames_stand_above_the_kernel() {
         server.running.finish().silent();
     }
 }
+
+#[test]
+fn a_panic_in_the_service_is_told_to_the_client_and_stops_tracing() {
+    let server = Server::start(sampled("server").env("CUPTI_OTEL_INTERNAL_PANIC", "profile service"));
+    let told = String::from_utf8(server.ask("100ms").wait_with_output().unwrap().stderr).unwrap();
+    assert!(told.contains("a bug in cupti-otel"), "{told}");
+    assert_eq!(server.running.finish().said_once("tripped in the profile service").state(), "failed");
+}

@@ -125,6 +125,31 @@ fn it_gives_way_to_a_profiler_in_the_program() {
 }
 
 #[test]
+fn a_profiler_that_starts_behind_queued_work_gets_its_records() {
+    let outcome = sampled("profiled_on_a_busy_gpu").start().finish();
+    assert!(outcome.stdout.contains(" 1000 records"), "{}{}", outcome.stdout, outcome.stderr);
+}
+
+#[test]
+fn a_pause_holds_though_sampling_cannot_be_switched_off() {
+    let launches = sampled("pause_on_a_busy_gpu").start().finish().metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+    assert_eq!(launches, counts(&[("long", 1.0)]));
+}
+
+#[test]
+fn cupti_is_not_given_up_while_sampling_is_on() {
+    let outcome = sampled("failure_on_a_busy_gpu").env("STAND_IN_FAIL", "cuptiActivityFlushAll").start().finish();
+    assert_eq!((outcome.status.code(), outcome.state().as_str()), (Some(0), "failed"), "{}", outcome.stderr);
+}
+
+#[test]
+fn after_a_panic_it_is_switched_off_and_says_so() {
+    let program = sampled("work_until_tracing_stops").env("CUPTI_OTEL_INTERNAL_PANIC", "sampler thread");
+    let outcome = program.start().finish().said_once("tripped in the sampler thread");
+    assert_eq!([outcome.state(), state(&outcome)], ["failed", "failed"]);
+}
+
+#[test]
 fn pauses_forks_and_exits_are_traced_as_without_it() {
     for scenario in ["pause_and_resume", "fork_after_start", "exit_from_thread", "exit_after_reset", "two_gpus"] {
         let (with, without) = (sampled(scenario).start(), Program::scenario(scenario).start());

@@ -41,8 +41,11 @@ pub fn walk(addresses: &mut [usize], stop_at: &Range<usize>) -> usize {
         0
     }
     let mut walk = Walk(addresses, stop_at, 0);
+    // Many unwinders walk the loader's list.
+    foreign_context::take_turn();
     // SAFETY: `walk` outlives the call.
     unsafe { _Unwind_Backtrace(step, (&raw mut walk).cast()) };
+    foreign_context::end_turn();
     walk.2
 }
 
