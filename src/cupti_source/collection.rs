@@ -32,6 +32,8 @@ pub struct Requests {
     pub stop: Option<Stop>,
     /// Counts a profiler's changes of mind, which are kept with the profiler.
     nudges: u64,
+    /// A profiler's thread is waiting for the records.
+    is_awaited: bool,
     /// The control thread's answer.
     handed_over: bool,
     has_control_thread: bool,
@@ -42,6 +44,7 @@ static REQUESTS: Mutex<Requests> = Mutex::new(Requests {
     flush: 0,
     stop: None,
     nudges: 0,
+    is_awaited: false,
     handed_over: false,
     has_control_thread: false,
 });
@@ -122,7 +125,7 @@ pub fn await_hand_over(to_profiler: bool) {
         if to_profiler {
             sampling::give_way_to_profiler();
         }
-        request(|requests| requests.nudges += 1);
+        request(|requests| (requests.nudges, requests.is_awaited) = (requests.nudges + 1, to_profiler));
         let is_pending = |requests: &mut Requests| requests.has_control_thread && requests.handed_over != to_profiler;
         drop(CHANGED.wait_timeout_while(requests(), LONGEST_WAIT, is_pending));
         // The profiler gets its buffers even if our thread is gone or stuck.
@@ -188,7 +191,11 @@ impl Owner {
 
     pub fn hand_over(&self, to_profiler: bool) {
         activity::set_handed_over(to_profiler);
-        request(|requests| requests.handed_over = to_profiler);
+        request(|requests| (requests.handed_over, requests.is_awaited) = (to_profiler, false));
+    }
+
+    pub fn is_awaited_by_profiler(&self) -> bool {
+        self.seen.is_awaited
     }
 
     pub fn must_force_flush(&self) -> bool {

@@ -134,8 +134,8 @@ impl Control {
             self.has_handed_over = true;
             switch::disown();
         }
-        // Our records cannot go off before sampling has. The profiler's thread is seeing to that, or will give up.
-        if is_needed && !activity::is_handed_over() && sampling::is_enabled(hooks) {
+        // Our records cannot go off before sampling has. The profiler's thread sees to that before it asks for them.
+        if is_needed && !self.has_handed_over && !self.owner.is_awaited_by_profiler() && sampling::is_enabled(hooks) {
             return Ok(());
         }
         if std::mem::replace(&mut self.has_handed_over, is_needed) == is_needed {

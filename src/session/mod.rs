@@ -117,7 +117,9 @@ impl Session {
     pub fn stop(&self, stop: Stop) -> Option<Summary> {
         service::remove_socket();
         // The sampler has an exit handler of its own, and the time that it took counts.
-        let began = (stop == Stop::Exit).then(sampling::finish).flatten().unwrap_or_else(Instant::now);
+        let for_sampler = self.shutdown_timeout / 4;
+        let spent = (stop == Stop::Exit).then(|| sampling::finish(for_sampler)).flatten().unwrap_or_default();
+        let began = Instant::now() - spent.min(for_sampler);
         let since = *self.lock().stopping_since.get_or_insert(began);
         health::worsen(Health::Stopped);
         collection::request_stop(stop);

@@ -41,6 +41,10 @@ pub fn leave(call: u32) {
     }
 }
 
+pub fn is_inside() -> bool {
+    CALL.get().is_some()
+}
+
 #[inline]
 fn pass() {
     INSIDE.fetch_add(1, SeqCst);

@@ -33,6 +33,7 @@ use super::cuda::Handle;
 use super::health::{self, Health};
 use super::inbox::NAMES;
 use super::switch::gate::wait_until;
+use super::switch::idle;
 use super::{decode, driver};
 use crate::event::{CallKind, NameId};
 use crate::guest::{log, os};
@@ -43,8 +44,6 @@ const MOST_WAITING_BYTES: usize = 256 << 20;
 const MOST_NOTES: usize = 1 << 16;
 const SEEN_BITS: u64 = 1 << 23;
 const LONGEST_WAIT_FOR_A_PROFILER: Duration = Duration::from_secs(10);
-/// Out of `shutdown_timeout`.
-const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_millis(500);
 
 enum Note {
     Context(Known),
@@ -79,7 +78,8 @@ pub struct Sampling {
     /// The highest number there is, once the sampler has ended.
     answered: AtomicU64,
     stands_aside: AtomicU32,
-    exit_began: OnceLock<Instant>,
+    must_end: AtomicBool,
+    waited_at_exit: OnceLock<Duration>,
     is_stuck: AtomicBool,
     /// Threads that wait for us from inside the driver, perhaps with its locks.
     unloading: AtomicU32,
@@ -108,7 +108,8 @@ impl Sampling {
             asked: 0.into(),
             answered: 0.into(),
             stands_aside: 0.into(),
-            exit_began: OnceLock::new(),
+            must_end: false.into(),
+            waited_at_exit: OnceLock::new(),
             is_stuck: false.into(),
             unloading: 0.into(),
         })
@@ -136,7 +137,7 @@ impl Sampling {
     }
 
     fn must_end(&self) -> bool {
-        self.exit_began.get().is_some()
+        self.must_end.load(SeqCst)
     }
 
     fn wake(&self) {
@@ -307,20 +308,27 @@ pub fn is_enabled(hooks: &Hooks) -> bool {
 
 /// For a profiler's thread, since CUPTI would refuse it kernel records. Queued work can outlast several tries.
 pub fn give_way_to_profiler() {
+    // This thread would be waiting for itself.
+    let is_hopeless = || gate::is_inside() || driver::is_our_thread() || idle::is_any_stream_capturing();
     if let Some(hooks) = HOOKS.get().filter(|_| health::get() != Health::Forked) {
         let began = Instant::now();
         wait_until(LONGEST_WAIT_FOR_A_PROFILER, || {
-            drop(stand_aside(hooks, LONGEST_WAIT_FOR_A_PROFILER.saturating_sub(began.elapsed())));
-            !is_enabled(hooks)
+            is_hopeless() || {
+                let _aside = stand_aside(hooks, LONGEST_WAIT_FOR_A_PROFILER.saturating_sub(began.elapsed()));
+                !is_enabled(hooks)
+            }
         });
     }
 }
 
-/// At exit: posts the last samples, and calls CUPTI no more. Returns when this was first called.
-pub fn finish() -> Option<Instant> {
+/// At exit: posts the last samples, and calls CUPTI no more. Only the first call waits, and each returns how long that took.
+pub fn finish(longest: Duration) -> Option<Duration> {
     let sampling = HOOKS.get()?.sampling.as_ref().filter(|_| health::get() != Health::Forked)?;
-    let began = *sampling.exit_began.get_or_init(Instant::now);
-    sampling.wake();
-    wait_until(LONGEST_WAIT_AT_EXIT.saturating_sub(began.elapsed()), || !sampling.is_running());
-    Some(began)
+    Some(*sampling.waited_at_exit.get_or_init(|| {
+        let began = Instant::now();
+        sampling.must_end.store(true, SeqCst);
+        sampling.wake();
+        wait_until(longest, || !sampling.is_running());
+        began.elapsed()
+    }))
 }

@@ -34,6 +34,7 @@ const WAITS_FOR_THE_GPU: u32 = 5;
 const ASK_FOR_COUNTERS_AFTER: Duration = Duration::from_secs(60);
 const RESTART_AFTER: Duration = Duration::from_secs(5);
 const LONGEST_WAIT_FOR_AN_ORDER: Duration = Duration::from_secs(10);
+const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_millis(500);
 /// Records that have been on for this long are left on during a turn.
 const STEADY: Duration = Duration::from_secs(2);
 const STACKS_A_SECOND: f64 = 20.0;
@@ -134,7 +135,7 @@ impl Sampler {
                 self.drain();
             }
             let is_asked = |sampler: &Self| sampler.shared.asked.load(SeqCst) != asked;
-            while !is_asked(&self) && (self.read_module() || self.post_stack()) && self.paced.elapsed() < 2 * TICK {}
+            while !is_asked(self) && (self.read_module() || self.post_stack()) && self.paced.elapsed() < 2 * TICK {}
             std::thread::park_timeout(TICK);
         }
         self.end();
@@ -437,5 +438,5 @@ impl Sampler {
 }
 
 extern "C" fn finish_at_exit() {
-    health::contain(super::finish);
+    health::contain(|| super::finish(LONGEST_WAIT_AT_EXIT));
 }
