@@ -27,6 +27,7 @@ from variants import HERE, KNOWN, Tools, Variant
 
 WORKLOADS = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
+PROFILED = "eager,graph-synced,generate"
 SECONDS = "14,eager=30,generate=40,train=40"
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
 TURN_SECONDS = "0.015,train=0.3"
@@ -72,7 +73,7 @@ def parse_options() -> argparse.Namespace:
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
     add("--profile-seconds", type=float, default=6, help="of each workload, for all variants together")
-    add("--profile-workloads", type=some_of(WORKLOADS), default="eager,graph-synced,generate", help="of those in --workloads")
+    add("--profile-workloads", type=some_of(WORKLOADS), default=PROFILED, help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
     add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS[1:5]), help="its phases")
