@@ -45,7 +45,8 @@ impl Run {
     }
 
     fn python(name: &str) -> Self {
-        Self::of(&[], &[], &["python", &format!("{PROGRAMS}/hosts.py"), name])
+        // JAX's own ranges would spend `auto`'s default.
+        Self::of(&[], &[("CUPTI_OTEL_SPAN_BUDGET", "100000")], &["python", &format!("{PROGRAMS}/hosts.py"), name])
     }
 
     fn stdout(&self) -> String {
