@@ -25,12 +25,14 @@ from crew import Worker, in_parallel, reserve_core
 from sink import Json, Sink
 from variants import HERE, KNOWN, Tools, Variant
 
-WORKLOADS = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
+USUAL = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
+# Plain training takes too much of the GPU's memory for all the variants at once.
+WORKLOADS = [*USUAL, "train-plain"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 PROFILED = "eager,graph-synced,generate"
-SECONDS = "14,eager=30,generate=40,train=40"
+SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
-TURN_SECONDS = "0.015,train=0.3"
+TURN_SECONDS = "0.015,train=0.3,train-plain=0.3"
 ROOT = HERE.parent.parent
 
 
@@ -66,7 +68,7 @@ def parse_options() -> argparse.Namespace:
         metavar="NAME=VARIABLE=VALUE,...",
         help="one more variant: the null client if FLOOR is set, or else cupti-otel, which COMMAND may name",
     )
-    add("--workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS), help="for turns and memory")
+    add("--workloads", type=some_of(WORKLOADS), default=",".join(USUAL), help="for turns and memory")
     add("--seconds", type=workload_seconds(SECONDS), default=SECONDS, help="of turns for each workload")
     add("--turn-seconds", type=workload_seconds(TURN_SECONDS), default=TURN_SECONDS, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
@@ -76,7 +78,7 @@ def parse_options() -> argparse.Namespace:
     add("--profile-workloads", type=some_of(WORKLOADS), default=PROFILED, help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
-    add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(WORKLOADS[1:5]), help="its phases")
+    add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(USUAL[1:5]), help="its phases")
     add("--start-timeout", type=float, default=90, help="seconds for a variant to get ready")
     add("--command", help="the cupti-otel to measure; without it, cargo builds one")
     add("--nsys", default="nsys", help="Nsight Systems' command")

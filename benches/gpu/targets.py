@@ -10,6 +10,7 @@ from stats import Estimate
 
 # What is judged, its target, what was measured and the verdict.
 Row = tuple[str, str, str, str]
+TRAINING = ("train", "train-plain")
 DECODE = ("eager", "graph-synced", "graph-queued")
 # Resident memory wanders by this much with no leak.
 SAME_MIB = 4
@@ -46,15 +47,15 @@ def time_targets(workload: str, times: Json) -> Iterator[Row]:
     untraced, idle, recording, auto, full, torch = (
         times.get(name, {}) for name in ("untraced", "null-idle", "null-recording", "auto", "full", "torch-profiler")
     )
-    if workload in ("train", "graph-queued"):
+    if workload in (*TRAINING, "graph-queued"):
         yield from bounded(f"auto, {workload}", "2% over untraced", stats.excess(auto, untraced), 0.02)
     elif workload != "storm":
         yield from bounded(f"auto, {workload}", "2% over null-idle", stats.excess(auto, idle), 0.02)
         beyond = stats.paired(lambda ours, its, base: (ours - base - (its - base) / 3) / base, auto, torch, untraced)
         yield from bounded(f"auto, {workload}", "0% over a third of what torch-profiler adds", beyond, 0)
-    if workload == "train":
+    if workload in TRAINING:
         sampling = stats.excess(times.get("pc-sampling", {}), untraced)
-        yield from bounded("pc-sampling, train", "3% over untraced", sampling, 0.03)
+        yield from bounded(f"pc-sampling, {workload}", "3% over untraced", sampling, 0.03)
     yield from bounded(f"full, {workload}", "10% over null-recording", stats.excess(full, recording), 0.1)
     if slower := stats.excess(full, torch):
         yield exact(f"full, {workload}", "not measurably over torch-profiler", percent(slower), slower.low <= 0)
@@ -67,9 +68,9 @@ def accuracy_targets(phase: Json) -> Iterator[Row]:
         yield exact("auto against full", "equal launches", f"{ours:,.0f} and {launches:,.0f}", ours == launches > 0)
         yield exact("auto against full", "busy time within 5%", f"{busy:+.1%}", abs(busy) <= 0.05)
         yield exact("auto against full", "ten top kernels within 5%", f"{worst:+.1%} at worst", abs(worst) <= 0.05)
-    elif workload == "train":
+    elif workload in TRAINING:
         measured = f"{phase['measured']:,.0f} of {launches:,.0f}"
-        yield exact("detail, train", "every kernel measured", measured, phase["measured"] == launches > 0)
+        yield exact(f"detail, {workload}", "every kernel measured", measured, phase["measured"] == launches > 0)
     elif workload in DECODE:
         rate = phase["whole_steps"] / phase["seconds"]
         yield exact(f"detail, {workload}", "1 whole step a second", f"{rate:.1f}", rate >= 1)

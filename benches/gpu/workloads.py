@@ -85,15 +85,15 @@ def graph_queued() -> Step:
     return step
 
 
-def train() -> Step:
-    model, batch = transformer(), torch.randn(24, 1024, WIDTH, **ON_DEVICE)
+def train(size: int, has_checkpoints: bool) -> Step:
+    model, batch = transformer(), torch.randn(size, 1024, WIDTH, **ON_DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    recomputed = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
     def step() -> None:
         hidden = batch
-        # Without checkpoints, the variants' activations would not fit on one GPU together.
         for layer in model:
-            hidden = checkpoint(layer, hidden, use_reentrant=False, preserve_rng_state=False)
+            hidden = recomputed(layer, hidden) if has_checkpoints else layer(hidden)
         loss = hidden.float().square().mean()
         loss.backward()
         optimizer.step()
@@ -128,6 +128,8 @@ BUILDERS: dict[str, Callable[[], Step]] = {
     "eager": lambda: synced(decode()),
     "graph-synced": lambda: synced(replay()),
     "graph-queued": graph_queued,
-    "train": train,
+    # Checkpoints let every variant fit on one GPU, but give the host nearly as much to do as the GPU.
+    "train": lambda: train(24, has_checkpoints=True),
+    "train-plain": lambda: train(32, has_checkpoints=False),
     "generate": generate,
 }
