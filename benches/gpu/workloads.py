@@ -128,7 +128,7 @@ BUILDERS: dict[str, Callable[[], Step]] = {
     "eager": lambda: synced(decode()),
     "graph-synced": lambda: synced(replay()),
     "graph-queued": graph_queued,
-    # Checkpoints let every variant fit on one GPU, but give the host nearly as much to do as the GPU.
+    # Checkpoints let every variant fit on one GPU, but give the host more to do.
     "train": lambda: train(24, has_checkpoints=True),
     "train-plain": lambda: train(32, has_checkpoints=False),
     "generate": generate,
