@@ -10,6 +10,10 @@ use crate::pipeline::directory::Directory;
 /// The source forgets graphs at the same number.
 const MOST_GRAPHS: usize = 1 << 16;
 
+/// The nanoseconds that one such node took in the latest graph to be learnt. They stand in for nodes whose own times were
+/// lost, since a graph may be destroyed before it is recorded again.
+pub type NodeTimes = HashMap<What, f64>;
+
 #[derive(Clone)]
 struct Line {
     what: What,
@@ -42,6 +46,7 @@ pub struct Template {
 #[derive(Default)]
 pub struct Graphs {
     templates: HashMap<u32, Template>,
+    node_times: NodeTimes,
     /// Replays of graphs that went with their nodes unknown.
     uncounted: u64,
 }
@@ -79,13 +84,13 @@ impl Graphs {
     }
 
     /// Gives `assess` the template, if the graph is known.
-    pub fn replayed<T>(&mut self, number: u32, assess: impl FnOnce(&mut Template) -> T) -> Option<T> {
+    pub fn replayed<T>(&mut self, number: u32, assess: impl FnOnce(&mut Template, &mut NodeTimes) -> T) -> Option<T> {
         let replaces = std::mem::take(&mut self.templates.get_mut(&number)?.graph.replaces);
         if replaces != 0 {
             self.inherit(number, replaces);
         }
         let template = self.templates.get_mut(&number)?;
-        let assessment = assess(template);
+        let assessment = assess(template, &mut self.node_times);
         template.waiting = template.waiting.saturating_sub(1);
         if template.is_gone {
             self.forget(number);
@@ -127,7 +132,14 @@ impl Template {
     }
 
     /// Adds corrections to `parts`.
-    pub fn measured(&mut self, ops: &[Op], weight: f32, directory: &mut Directory, parts: &mut Vec<Part>) {
+    pub fn measured(
+        &mut self,
+        ops: &[Op],
+        weight: f32,
+        node_times: &mut NodeTimes,
+        directory: &mut Directory,
+        parts: &mut Vec<Part>,
+    ) {
         let is_first = self.lines.is_empty();
         for (op, (what, bytes)) in ops.iter().filter_map(|op| Some((op, What::of(op.work, directory)?))) {
             let place = *self.places.entry(what).or_insert_with(|| {
@@ -151,8 +163,15 @@ impl Template {
                 }
                 (*counts, *sizes) = Default::default();
             }
+            if is_timed && !self.is_current && count > 0 {
+                node_times.insert(*what, nanos as f64 / count as f64);
+            }
+            let nanos = match times.mean() {
+                _ if is_timed => times.measured(nanos, weight),
+                None => node_times.get(what).map_or(0, |each| times.assume(each * count as f64)),
+                Some(_) => 0,
+            };
             let (count, bytes) = (counts.measured(count, weight), sizes.measured(bytes, weight));
-            let nanos = if is_timed { times.measured(nanos, weight) } else { 0 };
             parts.extend(Some(Part { what: *what, count, bytes, nanos, likely_nanos: 0 }).filter(Part::is_something));
         }
         self.is_current = true;

@@ -6,7 +6,7 @@ mod tally;
 use foldhash::HashMap;
 
 pub use self::graphs::Graphs;
-use self::graphs::Template;
+use self::graphs::{NodeTimes, Template};
 use self::tally::Tally;
 use super::directory::{Directory, ShortId};
 use super::item::{Folded, Launch};
@@ -121,7 +121,8 @@ impl Estimator {
                 let is_unseen = launch.unrecorded().is_some();
                 estimate.basis = if is_unseen { Basis::Estimated } else { Basis::Measured };
                 let number = call.variant;
-                let assess = |template: &mut Template| assess_replay(template, launch, directory, estimate);
+                let assess =
+                    |template: &mut _, times: &mut _| assess_replay(template, times, launch, directory, estimate);
                 return self.graphs.replayed(number, assess).unwrap_or(0);
             }
             Some(call) if launch.unrecorded().is_some() => self.assess_unmeasured(call, 1, directory, estimate),
@@ -220,6 +221,7 @@ impl Estimator {
 /// Returns how many records it took out of the launch.
 fn assess_replay(
     template: &mut Template,
+    node_times: &mut NodeTimes,
     launch: &mut Launch,
     directory: &mut Directory,
     estimate: &mut Estimate,
@@ -228,7 +230,7 @@ fn assess_replay(
     template.was_recorded |= call.weight > 0.0;
     if call.weight > 0.0 && !ops.is_empty() {
         if !launch.is_overwritten {
-            template.measured(ops, call.weight, directory, &mut estimate.parts);
+            template.measured(ops, call.weight, node_times, directory, &mut estimate.parts);
             // Before 13.5, CUPTI gives no records of what a conditional node runs.
             estimate.basis = if template.is_dynamic() { Basis::Estimated } else { Basis::Measured };
             return 0;
@@ -237,7 +239,7 @@ fn assess_replay(
         if !template.is_current() {
             // It still tells the nodes.
             ops.iter_mut().for_each(|op| op.timing = Timing::None);
-            template.measured(ops, 1.0, directory, &mut estimate.parts);
+            template.measured(ops, 1.0, node_times, directory, &mut estimate.parts);
         }
     }
     // A replay that overlapped a switch may have records of only some nodes.

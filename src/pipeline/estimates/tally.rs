@@ -57,6 +57,12 @@ impl Tally {
         self.pay()
     }
 
+    /// For one with no mean: takes a guess, which the first sample replaces. Returns what to charge for earlier launches.
+    pub fn assume(&mut self, mean: f64) -> u64 {
+        (self.mean, self.owed, self.has_mean) = (mean, self.owed + self.charged * mean, true);
+        self.pay()
+    }
+
     fn improve_guess(&mut self, amount: f64) {
         self.hints += 1.0;
         let moved = (amount - self.mean) / self.hints;

@@ -143,6 +143,27 @@ fn an_overwritten_replay_tells_its_nodes_and_not_their_times() {
 }
 
 #[test]
+fn nodes_that_were_never_timed_take_as_long_as_in_another_graph_until_they_are() {
+    for (later_nanos, expected) in [(None, 70e-6), (Some(20_000), 170e-6)] {
+        let mut program = Program::auto();
+        define(&mut program, 1, 0, false);
+        replay(&mut program, 1, 1.0, &["a"]);
+        program.event(Event::GraphDestroyed { number: 1 });
+        define(&mut program, 2, 0, false);
+        replay(&mut program, 2, 0.0, &[]);
+        replay(&mut program, 2, 1.0, &["a", "a"]);
+        program.event(Event::Overwritten { correlation: CorrelationId(program.correlation) });
+        replay(&mut program, 2, 0.0, &[]);
+        if let Some(nanos) = later_nanos {
+            replay(&mut program, 2, Call::SINGLED_OUT, &["a", "a"]);
+            program.undelivered.iter_mut().rev().take(2).for_each(|op| op.end.0 = op.start.0 + nanos);
+        }
+        program.event(Event::GraphDestroyed { number: 2 });
+        assert_eq!(program.finish().metrics.total("gpu.kernel.time"), expected);
+    }
+}
+
+#[test]
 fn under_full_an_overwritten_replays_nodes_have_spans_with_no_times() {
     let mut program = Program::full();
     define(&mut program, 1, 0, false);
