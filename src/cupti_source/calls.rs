@@ -152,6 +152,9 @@ impl Hooks {
             decision = pacer.decide(self, launching, parent, step);
         }
         let (start, records) = (Time::now(), State::now());
+        if executable != 0 {
+            self.graphs.will_replay(executable, records);
+        }
         let is_watched =
             matches!(function.kind, CallKind::Synchronize | CallKind::Memcpy) && records.is_off() && !is_muted;
         if is_watched {

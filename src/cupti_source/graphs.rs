@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::cuda::{Cuda, Handle, answer, ask};
 use super::inbox::Inbox;
+use super::switch::State;
 use crate::event::{CorrelationId, Event, Graph, Time};
 use crate::governor::Need;
 
@@ -27,6 +28,8 @@ struct Entry {
     need: Need,
     /// Its last replay and when that was launched, if it may have records.
     recorded: Option<(CorrelationId, Time)>,
+    /// The state of the records when the replay that is being launched began.
+    replaying: Option<State>,
 }
 
 /// How a replay went.
@@ -63,6 +66,7 @@ impl Entry {
             is_unrun: false,
             need: Need::Always,
             recorded: None,
+            replaying: None,
         }
     }
 }
@@ -73,7 +77,14 @@ impl Graphs {
         Self { overwrites, settled, table, has_device_launches }
     }
 
+    /// After a flush. A replay whose call has not returned may already have spoilt the records that it delivered.
     pub fn settle(&self, settled: Time) {
+        let (mut table, now) = (self.table(), State::now());
+        for entry in table.entries.values_mut() {
+            if entry.replaying.take_if(|began| *began != now || !now.is_on()).is_some() {
+                self.give_up_times(entry);
+            }
+        }
         self.settled.store(settled.0, Ordering::Relaxed);
     }
 
@@ -139,18 +150,29 @@ impl Graphs {
         (*graph, *need)
     }
 
-    /// `number` is that of its version, or zero while collection is paused.
-    pub fn replayed(&self, executable: Handle, number: u32, replay: Replayed) {
-        let mut table = self.table();
-        let Some(entry) = table.entries.get_mut(&executable) else { return };
-        let now = (!replay.has_no_records).then_some((replay.correlation, replay.end));
-        if let Some((correlation, end)) = std::mem::replace(&mut entry.recorded, now)
+    /// With the state of the records as its call begins.
+    pub fn will_replay(&self, executable: Handle, records: State) {
+        self.table().entries.entry(executable).and_modify(|entry| entry.replaying = Some(records));
+    }
+
+    fn give_up_times(&self, entry: &mut Entry) {
+        if let Some((correlation, end)) = entry.recorded.take()
             && self.overwrites
-            && !replay.has_all_records
             && end.0 >= self.settled.load(Ordering::Relaxed)
         {
             Inbox::get().post(Event::Overwritten { correlation });
         }
+    }
+
+    /// `number` is that of its version, or zero while collection is paused.
+    pub fn replayed(&self, executable: Handle, number: u32, replay: Replayed) {
+        let mut table = self.table();
+        let Some(entry) = table.entries.get_mut(&executable) else { return };
+        if !replay.has_all_records {
+            self.give_up_times(entry);
+        }
+        entry.replaying = None;
+        entry.recorded = (!replay.has_no_records).then_some((replay.correlation, replay.end));
         let is_learnt = replay.has_all_records && entry.graph.number == number && !entry.is_new;
         if is_learnt || matches!(entry.need, Need::None | Need::ToProtect) {
             entry.need = if is_learnt && replay.is_chosen && self.overwrites { Need::ToProtect } else { Need::None };
@@ -176,5 +198,27 @@ unsafe fn measure(cuda: &Cuda, graph: Handle, depth: u32) -> Option<(u32, bool)>
             };
             Some((total.saturating_add(size), is_dynamic || is_conditional))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flush_during_an_unrecorded_replays_call_gives_up_the_times_of_the_one_before() {
+        for is_replaying in [false, true] {
+            let (graphs, correlation) = (Graphs::new(true), CorrelationId(7));
+            let replay =
+                Replayed { correlation, end: Time(10), has_all_records: true, has_no_records: false, is_chosen: true };
+            graphs.replayed(1, graphs.version(1).0.number, replay);
+            if is_replaying {
+                graphs.will_replay(1, State::now());
+            }
+            graphs.settle(Time(20));
+            let mut events = Vec::new();
+            Inbox::get().collect(&mut events);
+            assert_eq!(events.contains(&Event::Overwritten { correlation }), is_replaying);
+        }
     }
 }
