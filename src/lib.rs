@@ -18,6 +18,7 @@ mod governor;
 mod guest;
 mod injection;
 mod ledger;
+mod name_set;
 mod pipeline;
 mod profile;
 mod recording;

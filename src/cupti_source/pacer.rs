@@ -10,6 +10,7 @@ use super::switch::{self, State};
 use crate::event::{Call, NameId, Parent, StepId};
 use crate::governor::{Choice, Chooser, Governor, Need, Offer, Plan};
 use crate::guest::{Environment, os};
+use crate::name_set::NameSet;
 
 /// For tests of switching, which need more switches than any budget would allow.
 const RESTLESS_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_RESTLESS";
@@ -39,8 +40,8 @@ struct Choosing {
     chooser: Chooser,
     /// The span and step of the latest launch.
     scope: ([u8; 8], StepId),
-    /// A bit for each kernel that has been recorded.
-    known: Box<[u64]>,
+    /// The kernels that have been recorded.
+    known: NameSet,
 }
 
 pub struct Pacer {
@@ -53,7 +54,7 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(environment: &Environment) -> Self {
-        let (known, chooser) = (vec![0; NameId::LIMIT as usize / 64].into(), Chooser::new(os::random()));
+        let (known, chooser) = (NameSet::default(), Chooser::new(os::random()));
         let choosing = Mutex::new(Choosing { chooser, scope: Default::default(), known });
         let (has_waited, charged, credit) = Default::default();
         Self { choosing, has_waited, charged, credit, is_restless: environment.get(RESTLESS_VARIABLE).is_some() }
@@ -106,15 +107,14 @@ impl Pacer {
             let id = u128::from_be_bytes(parent.trace_id);
             (id >> 64) as u64 ^ id as u64
         });
-        let bit = |name: NameId| (name.0 as usize / 64, 1 << (name.0 % 64));
         let (nodes, need) = match launching {
-            Launching::Kernel(name) if choosing.known[bit(name).0] & bit(name).1 == 0 => (None, Need::IfAffordable),
+            Launching::Kernel(name) if !choosing.known.contains(name) => (None, Need::IfAffordable),
             Launching::Kernel(_) | Launching::Transfer => (None, Need::None),
             Launching::Replay { nodes, need } => (Some(nodes), need),
         };
         let choice = choosing.chooser.choose(Offer { nodes, request, starts_step, need });
         if let (Launching::Kernel(name), Need::IfAffordable, Choice::Record(_)) = (launching, need, choice) {
-            choosing.known[bit(name).0] |= bit(name).1;
+            choosing.known.insert(name);
         }
         let is_timed_whole = nodes.is_some() && choosing.chooser.times_replay();
         drop(choosing);

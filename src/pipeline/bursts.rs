@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use super::item::Folded;
-use crate::event::{Call, CallKind, NameId, StepId};
+use crate::event::{Call, CallKind, StepId};
+use crate::name_set::NameSet;
 
 /// Far less than it takes a group to end, so that no launch is counted in a later one.
 const LONGEST_BURST: Duration = Duration::from_millis(5);
@@ -30,13 +31,13 @@ pub struct Bursts {
     singly: Option<u32>,
     passed: u32,
     open: Vec<Burst>,
-    /// A bit for each kernel. Its first launch may be the one that loads it.
-    launched: Box<[u64]>,
+    /// A kernel's first launch may be the one that loads it.
+    launched: NameSet,
 }
 
 impl Bursts {
     pub fn new(singly: Option<u32>) -> Self {
-        Self { singly, passed: 0, open: Vec::new(), launched: vec![0; NameId::LIMIT as usize / 64].into() }
+        Self { singly, passed: 0, open: Vec::new(), launched: NameSet::default() }
     }
 
     /// Takes a call of which no record will come. If that gives false, it is the caller's to pass on.
@@ -78,10 +79,9 @@ impl Bursts {
 
     #[inline]
     fn is_plain(&mut self, call: &Call) -> bool {
-        let Some(word) = self.launched.get_mut(call.kernel.0 as usize / 64) else { return false };
-        let bit = 1 << (call.kernel.0 % 64);
         call.kind == CallKind::Kernel
-            && std::mem::replace(word, *word | bit) & bit != 0
+            && !self.launched.insert(call.kernel)
+            && self.launched.contains(call.kernel)
             && call.ran_work()
             && call.module_bytes == 0
             && call.end < call.start + SLOWEST_CALL
@@ -116,7 +116,7 @@ impl Burst {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::event::{Parent, ThreadId, Time};
+    use crate::event::{NameId, Parent, ThreadId, Time};
 
     /// The number of each call that went on, and how many were folded into it. Call `n` starts at `n` microseconds.
     fn passed(singly: Option<u32>, calls: u32, change: impl Fn(u32, &mut Call)) -> Vec<(u32, usize)> {

@@ -56,6 +56,12 @@ impl Launch {
         u32::from(self.call.is_some()) + self.ops.len() as u32
     }
 
+    /// Its own and the folded ones.
+    #[inline]
+    pub fn calls(&self) -> u32 {
+        u32::from(self.call.is_some()) + self.folded_launches().len() as u32
+    }
+
     /// With those of the folded launches, which get no spans.
     #[inline]
     pub fn counted_records(&self) -> u64 {

@@ -59,7 +59,8 @@ impl Tally {
 
     /// For one with no mean: takes a guess, which the first sample replaces. Returns what to charge for earlier launches.
     pub fn assume(&mut self, mean: f64) -> u64 {
-        (self.mean, self.owed, self.has_mean) = (mean, self.owed + self.charged * mean, true);
+        self.improve_guess(mean);
+        self.hints = 0.0;
         self.pay()
     }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::Shared;
 use super::device::DeviceWatch;
 use super::tallies::{Occurrence, Place, Subject};
-use crate::event::{Call, CallKind, NameId, Time};
+use crate::event::{Call, CallKind, Time};
+use crate::name_set::NameSet;
 use crate::pipeline::item::{Launch, Range, Scope};
 use crate::summary::findings::Kind;
 
@@ -29,8 +30,7 @@ pub struct Loads {
     since: Time,
     /// CUPTI loads code of its own in the first launch after PC sampling first starts.
     sampler: Sampler,
-    /// A bit for each kernel.
-    launched: Vec<u64>,
+    launched: NameSet,
 }
 
 pub fn is_warm_up(range: &Range) -> bool {
@@ -48,7 +48,7 @@ impl Loads {
             launches: 0,
             since: Time(0),
             sampler: Sampler::Off,
-            launched: vec![0; NameId::LIMIT as usize / 64],
+            launched: NameSet::default(),
         }
     }
 
@@ -70,7 +70,7 @@ impl Loads {
             if self.launches == 0 {
                 self.since = call.start;
             }
-            self.launches = self.launches.saturating_add(1 + launch.folded_launches().len() as u32);
+            self.launches = self.launches.saturating_add(launch.calls());
             self.is_warm = self.launches >= WARM_LAUNCHES && self.since + self.warm_up <= call.end;
         }
     }
@@ -78,9 +78,7 @@ impl Loads {
     /// CUPTI tells of only the first few modules, since it keeps a copy of each. Later ones show by their delay.
     #[inline]
     fn is_slow_first_launch(&mut self, call: &Call, device: &DeviceWatch) -> bool {
-        let Some(word) = self.launched.get_mut(call.kernel.0 as usize / 64) else { return false };
-        let bit = 1 << (call.kernel.0 % 64);
-        let is_first = call.kind == CallKind::Kernel && std::mem::replace(word, *word | bit) & bit == 0;
+        let is_first = call.kind == CallKind::Kernel && self.launched.insert(call.kernel);
         // A launch also blocks when the queue is full, but the GPU is then busy.
         is_first && call.start + LAZY_LOAD <= call.end && device.idle_during(call) != Some(0)
     }

@@ -95,7 +95,7 @@ impl Metrics {
                 let key = (call.function, call.error);
                 let fits = self.calls.len() < MOST_CALL_SERIES || self.calls.contains_key(&key);
                 let calls = self.calls.entry(if fits { key } else { (NameId::UNKNOWN, None) }).or_default();
-                calls.count.add(1 + launch.folded_launches().len() as u64);
+                calls.count.add(launch.calls().into());
                 calls.nanos.add(call.end.nanos_since(call.start));
                 launch.folded.iter().for_each(|folded| calls.nanos.add(folded.call_nanos));
             }

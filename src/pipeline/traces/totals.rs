@@ -95,7 +95,7 @@ impl Totals {
     pub fn add(&mut self, launch: &Launch, estimate: &Estimate, directory: &mut Directory) -> KernelSum {
         let before = self.kernels;
         if let Some(call) = &launch.call {
-            self.add_calls(call, 1 + launch.folded_launches().len() as u32, launch.scope.inferred);
+            self.add_calls(call, launch.calls(), launch.scope.inferred);
             if let Some(start) = launch.ops.iter().filter(|op| op.is_timed()).map(|op| op.start).min() {
                 self.queued.add(KernelSum { count: 1, nanos: start.nanos_since(call.start) });
             }
