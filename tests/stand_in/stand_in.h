@@ -7,6 +7,7 @@
  *   STAND_IN_DRIVER_VERSION=11080       what the driver says that it supports
  *   STAND_IN_TRACED_LOAD=crash|hang     what loading a module does while a tool is subscribed
  *   STAND_IN_SAMPLING_ERROR=35          enabling PC sampling fails with that code
+ *   STAND_IN_COUNTERS_HELD=path         another process has the counters while that file exists
  *   STAND_IN_CUBIN=path                 every module is that cubin
  *   STAND_IN_CUBIN_BYTES=1000000        padded with zeros to this size
  *   STAND_IN_OTHER_TOOL=name            that tool has subscribed first */
@@ -45,9 +46,9 @@ void stand_in_replace_clock(void);
 void stand_in_report_fatal_error(void);
 /* The running kernel hits an illegal address. */
 void stand_in_fault(void);
-/* Meanwhile no flush returns. */
-void stand_in_hang_flushes(int must_hang);
-int stand_in_has_hung_flush(void);
+/* No call of this CUPTI function returns until another is named, or none. */
+void stand_in_hang(const char *function);
+int stand_in_has_hung(void);
 unsigned stand_in_times_kernels_were_enabled(void);
 int stand_in_records_kernels(void);
 int stand_in_has_subscriber(void);

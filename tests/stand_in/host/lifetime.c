@@ -94,7 +94,7 @@ SCENARIO(cuda_in_exit_handler) {
 
 SCENARIO(exit_with_flush_stuck) {
   launch("add", 3);
-  stand_in_hang_flushes(1);
+  stand_in_hang("cuptiActivityFlushAll");
 }
 
 SCENARIO(killed) {

@@ -9,6 +9,7 @@ int cuptiEnableDomain(uint32_t on, void *handle, uint32_t domain);
 int cuptiActivityRegisterCallbacks(void *lend, void *take_back);
 int cuptiActivityRegisterTimestampCallback(void (*clock)(void));
 int cuptiActivityEnable(uint32_t kind);
+int cuptiActivityDisable(uint32_t kind);
 int cuptiActivityFlushAll(uint32_t flags);
 int cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, uint8_t **record);
 
@@ -69,6 +70,35 @@ SCENARIO(profiled_on_a_busy_gpu) {
   profile(1);
 }
 
+/* Sampling cannot be switched off before this thread ends its capture. The wait for queued work would last 10 s. */
+SCENARIO(profiler_started_in_a_capture) {
+  Stream *stream;
+  Graph *graph;
+  work_in_span(1);
+  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
+  time_t began = time(NULL);
+  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  REQUIRE(time(NULL) - began < 10);
+  OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
+  flush();
+  work_in_span(2);
+}
+
+/* The capture keeps our records on. Then the GPU is too busy for PC sampling to go off, which keeps them as they are. */
+SCENARIO(copies_profiled_from_a_capture) {
+  Stream *stream;
+  Graph *graph;
+  work_in_span(1);
+  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
+  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  OK(stand_in_launch(stand_in_kernel("long", stand_in_has_subscriber() ? 8000ull * MILLISECOND : 1)));
+  OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
+  launch("between", 5);
+  OK(cuptiActivityFlushAll(FORCED));
+  flush();
+  work_in_span(2);
+}
+
 SCENARIO(profiled_from_the_start) { profile(1); }
 
 SCENARIO(recorded_from_the_start) { profile(0); }
@@ -77,10 +107,10 @@ SCENARIO(profiled_during_a_stuck_flush) {
   work_in_span(1);
   int (*disable)(uint32_t) = dlsym(RTLD_DEFAULT, "cuptiActivityDisable");
   flush();
-  stand_in_hang_flushes(1);
-  while (cupti_otel() && !stand_in_has_hung_flush()) usleep(1000);
+  stand_in_hang("cuptiActivityFlushAll");
+  while (cupti_otel() && !stand_in_has_hung()) usleep(1000);
   OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(KERNEL) || disable(KERNEL));
-  stand_in_hang_flushes(0);
+  stand_in_hang(NULL);
   flush();
   work_in_span(2);
 }

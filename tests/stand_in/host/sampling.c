@@ -124,6 +124,13 @@ SCENARIO(pause_on_a_busy_gpu) {
   OK(cudaDeviceSynchronize());
 }
 
+SCENARIO(exit_with_sampler_stuck) {
+  launch("add", 3);
+  OK(cudaDeviceSynchronize());
+  stand_in_hang("cuptiPCSamplingGetData");
+  while (is_traced() && !stand_in_has_hung()) usleep(1000);
+}
+
 static atomic_bool must_stop;
 
 void serve_requests(int number) {

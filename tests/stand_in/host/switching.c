@@ -114,6 +114,25 @@ SCENARIO(launches_beside_an_endless_kernel) {
   launch("beside", 200);
 }
 
+/* A graph's first replay waits for the records, which the first thread is stuck in switching. */
+static void switch_or_replay(int number) {
+  static _Atomic int is_over;
+  if (number == 1) {
+    while (!is_over) OK(stand_in_launch(plain) || cudaDeviceSynchronize());
+    return;
+  }
+  while (stand_in_has_subscriber() && !stand_in_has_hung()) usleep(1000);
+  OK(cudaGraphLaunch(capture_graph(), NULL));
+  is_over = 1;
+  stand_in_hang(NULL);
+}
+
+SCENARIO(new_graph_during_a_stuck_switch) {
+  start();
+  stand_in_hang("cuptiActivityDisable");
+  on_threads(2, switch_or_replay);
+}
+
 SCENARIO(launch_storm) {
   start();
   for (int step = 0; step < 300; step++) {

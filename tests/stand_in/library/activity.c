@@ -1,8 +1,6 @@
 /* Activity buffers: who holds which, and when they come back. Their callbacks are called under the lock. */
 #include "internal.h"
 
-#include <unistd.h>
-
 enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, NOT_COMPATIBLE = 14, INVALID_KIND = 21 };
 static const bool buffers_are_per_thread = CUPTI_VERSION >= 130000;
 
@@ -23,7 +21,6 @@ static size_t buffer_count, dropped, to_drop;
 static void (*request)(uint8_t **memory, size_t *size, size_t *most_records);
 static void (*complete)(void *context, uint32_t stream, uint8_t *memory, size_t size, size_t used);
 static bool are_promised_zeroed;
-static atomic_bool flushes_hang, has_hung_flush;
 static atomic_uint kernel_enables;
 static pthread_key_t writer_key;
 
@@ -116,10 +113,6 @@ void overwrite_ends(uint32_t call, uint64_t end) {
 
 void stand_in_drop_records(unsigned count) { to_drop = count; }
 
-void stand_in_hang_flushes(int must_hang) { flushes_hang = must_hang; }
-
-int stand_in_has_hung_flush(void) { return has_hung_flush; }
-
 unsigned stand_in_times_kernels_were_enabled(void) { return kernel_enables; }
 
 int stand_in_records_kernels(void) { return kind_is_enabled[KERNEL]; }
@@ -174,10 +167,6 @@ int cuptiActivityRegisterCallbacks(__typeof__(request) on_request, __typeof__(co
 
 int cuptiActivityFlushAll(uint32_t flags) {
   TRY(refusal(__func__));
-  while (flushes_hang) {
-    has_hung_flush = true;
-    usleep(1000);
-  }
   pthread_mutex_lock(&lock);
   deliver(0, flags & FORCED);
   pthread_mutex_unlock(&lock);

@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
-#include <unistd.h>
 
 enum { MULTIPLE_SUBSCRIBERS = 39, FATAL_ERROR = 1, DOMAINS = 7, IDS = 64 };
 enum { ENTER, EXIT };

@@ -7,6 +7,8 @@
 atomic_bool has_given_up, has_faulted;
 static _Atomic uint64_t clock_replaced_at;
 static const char *failing_function, *other_tool;
+static const char *_Atomic hanging_function;
+static atomic_bool has_hung;
 
 __attribute__((constructor)) static void read_environment(void) {
   failing_function = getenv("STAND_IN_FAIL");
@@ -23,8 +25,13 @@ int scripted_failure(const char *function) {
   return failing_function && !strcmp(failing_function, function) ? CUPTI_UNKNOWN : 0;
 }
 
+void stand_in_hang(const char *function) { hanging_function = function; }
+
+int stand_in_has_hung(void) { return has_hung; }
+
 int refusal(const char *function) {
   if (other_tool) misuse("another tool's CUPTI settings were touched");
+  for (const char *hanging; (hanging = hanging_function) && !strcmp(hanging, function); usleep(1000)) has_hung = true;
   return has_given_up ? CUPTI_NOT_INITIALIZED : scripted_failure(function);
 }
 

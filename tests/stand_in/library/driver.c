@@ -2,7 +2,6 @@
 #include "internal.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
 enum { MULTIPROCESSOR_COUNT = 16, MOST_THREADS_IN_A_BLOCK = 1024, INVALID_DEVICE = 101 };
 

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-enum { MOST_KERNELS = 256, REASONS = 6, INVALID_OPERATION = 7, BUFFER_FULL = 8, DATA_BUFFER = 8 };
+enum { MOST_KERNELS = 256, REASONS = 6, INVALID_OPERATION = 7, BUFFER_FULL = 8, HARDWARE_BUSY = 26, DATA_BUFFER = 8 };
 enum { SAMPLE_COUNT, BARRIER, LONG_SCOREBOARD, LONG_SCOREBOARD_NOT_ISSUED, SELECTED, SELECTED_NOT_ISSUED };
 static const char *const reasons[REASONS] = {
     "smsp__pcsamp_sample_count",
@@ -134,6 +134,8 @@ int cuptiPCSamplingEnable(Parameters *parameters) {
   TRY(refusal(__func__));
   const char *code = getenv("STAND_IN_SAMPLING_ERROR");
   if (code) return atoi(code);
+  const char *holder = getenv("STAND_IN_COUNTERS_HELD");
+  if (holder && !access(holder, F_OK)) return HARDWARE_BUSY;
   Sampler *sampler = sampler_of(parameters, 0);
   if (sampler->is_enabled) misuse("sampling was enabled twice");
   if (captures_under_way) misuse("sampling was enabled during a capture");

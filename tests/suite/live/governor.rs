@@ -89,6 +89,12 @@ fn cupti_12_is_not_switched_off_while_a_kernel_may_be_waiting_for_the_host() {
 }
 
 #[test]
+fn a_switch_that_is_stuck_in_cupti_does_not_hang_other_threads() {
+    let outcome = restless_on(Cuda::V13_0, "new_graph_during_a_stuck_switch").trace();
+    assert_eq!((outcome.stdout.as_str(), outcome.state().as_str()), ("done\n", "tracing"));
+}
+
+#[test]
 fn a_storm_is_sampled_once_its_starting_credit_is_spent() {
     let outcome = Program::scenario("launch_storm").set("mode", "auto").set("overhead_budget", "0.5%").trace();
     let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);

@@ -151,6 +151,18 @@ fn each_reason_why_there_can_be_no_profile_is_named() {
 }
 
 #[test]
+fn counters_that_were_held_are_asked_for_again() {
+    let holder = tempfile::NamedTempFile::new().unwrap();
+    let server = Server::start(sampled("server").env("STAND_IN_COUNTERS_HELD", holder.path()));
+    server.wait_for(SamplerState::CountersHeld);
+    assert_fails(server.ask("300ms"), 1, "another tool or process");
+    holder.close().unwrap();
+    server.profile("300ms");
+    server.wait_for(SamplerState::Sampling);
+    server.running.finish().said_once("dcgmi profile --pause");
+}
+
+#[test]
 fn a_folder_that_others_can_enter_is_not_used() {
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path().join(format!("cupti-otel-{}", user_id()));

@@ -131,6 +131,18 @@ fn a_profiler_that_starts_behind_queued_work_gets_its_records() {
 }
 
 #[test]
+fn a_profiler_that_starts_inside_a_capture_is_not_kept_waiting_for_its_end() {
+    let outcome = sampled("profiler_started_in_a_capture").trace();
+    assert_eq!((outcome.kernels(), outcome.state().as_str()), (counts(&[("ours", 30)]), "tracing"));
+}
+
+#[test]
+fn a_sampler_stuck_in_cupti_neither_hangs_exit_nor_loses_the_spans() {
+    let outcome = sampled("exit_with_sampler_stuck").set("shutdown_timeout", "8s").trace();
+    assert_eq!((outcome.kernels(), outcome.summary().ended), (counts(&[("add", 3)]), true));
+}
+
+#[test]
 fn a_pause_holds_though_sampling_cannot_be_switched_off() {
     let launches = sampled("pause_on_a_busy_gpu").start().finish().metrics.by("gpu.kernel.launches", "gpu.kernel.name");
     assert_eq!(launches, counts(&[("long", 1.0)]));
