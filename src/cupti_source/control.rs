@@ -149,6 +149,7 @@ impl Control {
         } else {
             // Before our records are on, so that they go into our buffers. The profiler's thread is woken after.
             activity::set_handed_over(false);
+            switch::reclaim();
             self.take_records(hooks)?;
         }
         self.owner.hand_over(is_needed);

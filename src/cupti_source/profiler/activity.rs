@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use super::redirect::{Redirection, redirections};
 use super::{answer, subscription};
 use crate::cupti_source::abi::{self, BufferCompleted, BufferRequested, Context};
-use crate::cupti_source::collection;
 use crate::cupti_source::library::Functions;
+use crate::cupti_source::{collection, switch};
 
 const KINDS: usize = 256;
 const PER_THREAD_BUFFERS: u32 = 9;
@@ -125,6 +125,7 @@ fn enable_with(kind: u32, real: impl Fn(&Functions) -> u32) -> u32 {
         let Some(flag) = ENABLED.get(kind as usize) else { return real(functions) };
         let was_on = flag.swap(true, AcqRel);
         collection::await_hand_over(true);
+        switch::cede(kind);
         let result = real(functions);
         flag.store(was_on || result == 0, Release);
         result
@@ -141,8 +142,9 @@ fn while_handed_over(real: impl Fn(&Functions) -> u32, then: impl FnOnce()) -> u
     })
 }
 
-fn forget(kind: u32) {
-    ENABLED.get(kind as usize).into_iter().for_each(|flag| flag.store(false, Release));
+fn disable_with(kind: u32, real: impl Fn(&Functions) -> u32) -> u32 {
+    let forget = || ENABLED.get(kind as usize).into_iter().for_each(|flag| flag.store(false, Release));
+    while_handed_over(|functions| if is_handed_over() && switch::cede(kind) { 0 } else { real(functions) }, forget)
 }
 
 unsafe extern "C" fn enable(kind: u32) -> u32 {
@@ -157,12 +159,12 @@ unsafe extern "C" fn enable_in_context(context: Context, kind: u32) -> u32 {
 
 unsafe extern "C" fn disable(kind: u32) -> u32 {
     // SAFETY: the profiler's own argument.
-    while_handed_over(|real| unsafe { (real.cuptiActivityDisable)(kind) }, || forget(kind))
+    disable_with(kind, |real| unsafe { (real.cuptiActivityDisable)(kind) })
 }
 
 unsafe extern "C" fn disable_in_context(context: Context, kind: u32) -> u32 {
     // SAFETY: the profiler's own arguments.
-    while_handed_over(|real| unsafe { (real.cuptiActivityDisableContext)(context, kind) }, || forget(kind))
+    disable_with(kind, |real| unsafe { (real.cuptiActivityDisableContext)(context, kind) })
 }
 
 /// `torch.profiler` switches per-thread buffers on and off. CUPTI forbids that while any records, here ours, are on.

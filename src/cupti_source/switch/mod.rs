@@ -7,7 +7,7 @@ pub mod gate;
 pub mod idle;
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -35,6 +35,8 @@ const LONGEST_SWITCH: Duration = Duration::from_secs(1);
 static STATE: AtomicU32 = AtomicU32::new(0);
 static RULES: Mutex<Rules> =
     Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: [None; 2] });
+/// Kernel records are on, and for us alone. Unlike `STATE`, it outlasts a hand-over at which they could not go off.
+static HAS_OWN_KERNELS: AtomicBool = AtomicBool::new(false);
 /// Launches under way that must not lose their records.
 static PINS: AtomicU32 = AtomicU32::new(0);
 static SWITCHES: AtomicU64 = AtomicU64::new(0);
@@ -98,6 +100,20 @@ pub fn settle(hooks: &Hooks) -> Result<(), SourceError> {
 pub fn disown() {
     let _rules = rules();
     State::advance(0);
+}
+
+/// For a profiler that is about to switch this kind. True if our kernel records are still on, and need it.
+pub fn cede(kind: u32) -> bool {
+    HAS_OWN_KERNELS.fetch_and(kind != abi::ACTIVITY_KIND_CONCURRENT_KERNEL, AcqRel);
+    HAS_OWN_KERNELS.load(Acquire) && WORK_RECORDS.contains(&kind)
+}
+
+/// After `disown`. Launches would count twice if records came while we took them to be off.
+pub fn reclaim() {
+    let _rules = rules();
+    if HAS_OWN_KERNELS.load(Acquire) {
+        State::advance(State::ON);
+    }
 }
 
 /// For a thread that is about to launch. It does not wait for another's switch.
@@ -199,5 +215,6 @@ impl Rules {
 fn set_kinds(hooks: &Hooks, on: bool) -> Result<(), SourceError> {
     // A profiler that has waited too long for us has gone ahead.
     let is_ours = |kind: &u32| !(activity::is_handed_over() && activity::has_enabled(*kind));
+    HAS_OWN_KERNELS.store(on, Release);
     WORK_RECORDS.into_iter().filter(is_ours).try_for_each(|kind| hooks.cupti.set_records(kind, on))
 }

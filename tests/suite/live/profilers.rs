@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 
 use crate::support::stand_in::Cuda;
 use crate::support::telemetry::SpanExt;
-use crate::support::traced::{COMMAND, Program, clean_command, span_id};
+use crate::support::traced::{COMMAND, Program, Running, clean_command, counts, span_id};
 
 #[test]
 fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents() {
@@ -26,6 +26,19 @@ fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents()
 fn we_resume_after_a_profiler_that_could_not_wait_for_us() {
     let outcome = Program::scenario("profiled_during_a_stuck_flush").trace();
     assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 10), (span_id(2), 20)].into());
+}
+
+/// The stand-in aborts if kernel records stay on alone, which makes CUPTI leak device memory.
+#[test]
+fn records_that_could_not_go_off_outlast_a_profiler_of_copies_and_count_once() {
+    let runs = [(Cuda::V12_8, "off"), (Cuda::V13_0, "on")].map(|(cuda, sampling)| {
+        Program::scenario("copies_profiled_from_a_capture").on(cuda).set("pc_sampling", sampling).start()
+    });
+    for outcome in runs.map(Running::finish) {
+        let launches = outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+        assert_eq!(launches, counts(&[("between", 5.0), ("long", 1.0), ("ours", 30.0)]));
+        assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 10), (span_id(2), 20)].into());
+    }
 }
 
 #[test]
