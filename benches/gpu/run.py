@@ -29,7 +29,7 @@ USUAL = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 # Plain training takes too much of the GPU's memory for all the variants at once.
 WORKLOADS = [*USUAL, "train-plain"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
-PROFILED = "eager,graph-synced,generate"
+PROFILED = "eager,graph-synced,generate,train,train-plain"
 SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
 TURN_SECONDS = "0.015,train=0.3,train-plain=0.3"

@@ -54,7 +54,7 @@ class Bench:
         return Profile()
 
     def profiled_turn(self, name: str, count: int) -> float:
-        with self.profile.sampling():
+        with self.workloads.on_one_thread(), self.profile.sampling():
             return self.turn(name, count)
 
     def take_profile(self) -> object:

@@ -29,6 +29,11 @@ def synchronize() -> None:
     torch.cuda.synchronize()
 
 
+def on_one_thread() -> Any:
+    """The backward pass otherwise runs on a thread whose stack is not sampled."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def synced(step: Step) -> Step:
     def step_and_wait() -> None:
         step()

@@ -1,11 +1,13 @@
 """Workloads for the stand-in CUDA. BENCH_FAULT makes the process die or hang once it is taking turns."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import time
 
+on_one_thread = contextlib.nullcontext
 token_starts = []
 steps = itertools.count()
 
