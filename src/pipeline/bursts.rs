@@ -79,9 +79,11 @@ impl Bursts {
 
     #[inline]
     fn is_plain(&mut self, call: &Call) -> bool {
+        if call.kind == CallKind::Kernel && !self.launched.contains(call.kernel) {
+            self.launched.insert(call.kernel);
+            return false;
+        }
         call.kind == CallKind::Kernel
-            && !self.launched.insert(call.kernel)
-            && self.launched.contains(call.kernel)
             && call.ran_work()
             && call.module_bytes == 0
             && call.end < call.start + SLOWEST_CALL
