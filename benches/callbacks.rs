@@ -13,7 +13,6 @@ mod support {
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use self::support::receiver::Receiver;
 use self::support::stand_in::{self, Cuda};
@@ -23,9 +22,8 @@ const ROUNDS: usize = 7;
 /// Nanoseconds for each launch, on the launching thread and on the others.
 fn run(program: &Path, pace: &str, library: Option<&Path>) -> [f64; 2] {
     let receiver = Receiver::start();
-    let mut command = Command::new(program);
-    command.arg(pace).env_clear().env("LD_LIBRARY_PATH", Cuda::V13_0.folder());
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url());
+    let mut command = stand_in::clean_command(program, Cuda::V13_0);
+    command.arg(pace).env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url());
     // So small that nearly every launch is only counted, as in the programs where this cost matters.
     command.env("CUPTI_OTEL_OVERHEAD_BUDGET", "0.1%").envs(library.map(|library| ("CUDA_INJECTION64_PATH", library)));
     let output = command.output().unwrap();
@@ -44,7 +42,7 @@ fn main() {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("callbacks");
     let inputs = [stand_in::source("benches/callbacks.c"), Cuda::V13_0.folder().join("libcuda.so.1")];
     stand_in::succeed(stand_in::cc().args(["-O2", "-o"]).arg(&program).args(inputs));
-    let mut libraries = vec![env::current_exe().unwrap().with_file_name("libcupti_otel.so")];
+    let mut libraries = vec![stand_in::library()];
     libraries.extend(env::args().filter(|argument| argument.ends_with(".so")).map(PathBuf::from));
 
     println!("Nanoseconds added to each launch: the median and range of {ROUNDS} runs");

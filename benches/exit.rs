@@ -11,9 +11,8 @@ mod support {
     mod wire;
 }
 
-use std::env;
 use std::io::{BufRead, BufReader};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use self::support::receiver::{Receiver, Reply, Signal};
@@ -38,9 +37,8 @@ fn wait((scenario, sampling): (&str, &str), reply: Option<&Reply>) -> Duration {
         Some(reply) => [Signal::Traces, Signal::Metrics].into_iter().for_each(|it| receiver.always(it, reply.clone())),
         None => receiver.stop(),
     }
-    let mut command = Command::new(stand_in::built("host"));
-    command.arg(scenario).env_clear().env("LD_LIBRARY_PATH", Cuda::V13_0.folder());
-    command.env("CUDA_INJECTION64_PATH", env::current_exe().unwrap().with_file_name("libcupti_otel.so"));
+    let mut command = stand_in::clean_command(stand_in::built("host"), Cuda::V13_0);
+    command.arg(scenario).env("CUDA_INJECTION64_PATH", stand_in::library());
     command.env("CUPTI_OTEL_ENDPOINT", receiver.url()).env("CUPTI_OTEL_PC_SAMPLING", sampling);
     let mut child =
         command.env("CUPTI_OTEL_MODE", "full").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();

@@ -70,14 +70,20 @@ SCENARIO(profiled_on_a_busy_gpu) {
   profile(1);
 }
 
+/* Returns the stream, which is still being captured. */
+static Stream *profile_copies_in_a_capture(void) {
+  Stream *stream;
+  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
+  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  return stream;
+}
+
 /* Sampling cannot be switched off before this thread ends its capture. The wait for queued work would last 10 s. */
 SCENARIO(profiler_started_in_a_capture) {
-  Stream *stream;
   Graph *graph;
   work_in_span(1);
-  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
   time_t began = time(NULL);
-  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  Stream *stream = profile_copies_in_a_capture();
   REQUIRE(time(NULL) - began < 10);
   OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
   flush();
@@ -86,11 +92,9 @@ SCENARIO(profiler_started_in_a_capture) {
 
 /* The capture keeps our records on. Then the GPU is too busy for PC sampling to go off, which keeps them as they are. */
 SCENARIO(copies_profiled_from_a_capture) {
-  Stream *stream;
   Graph *graph;
   work_in_span(1);
-  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
-  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  Stream *stream = profile_copies_in_a_capture();
   OK(stand_in_launch(stand_in_kernel("long", stand_in_has_subscriber() ? 8000ull * MILLISECOND : 1)));
   OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
   launch("between", 5);

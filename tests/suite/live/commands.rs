@@ -9,9 +9,9 @@ use std::ptr;
 use cupti_otel::internal::settings::Protocol;
 
 use crate::support::receiver::{Receiver, Signal};
-use crate::support::stand_in::{Cuda, built, succeed};
+use crate::support::stand_in::{Cuda, built, clean_command, succeed};
 use crate::support::telemetry::Spans;
-use crate::support::traced::{COMMAND, Program, clean_command, counts, replay};
+use crate::support::traced::{COMMAND, Program, counts, replay};
 
 /// A shell script, to which `$0` is the host program.
 fn script(text: &str) -> Program {

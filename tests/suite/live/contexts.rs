@@ -1,8 +1,8 @@
 //! GPU work goes under the span that the program was in, by the C header and by OpenTelemetry's conventions.
 
-use crate::support::stand_in::{Cuda, built, cc, source, succeed};
+use crate::support::stand_in::{Cuda, built, cc, clean_command, source, succeed};
 use crate::support::telemetry::{SpanExt, hex};
-use crate::support::traced::{Program, clean_command, counts, span_id};
+use crate::support::traced::{Program, counts, span_id};
 
 #[test]
 fn the_header_is_strict_c_and_does_nothing_without_the_library() {

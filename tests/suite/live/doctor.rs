@@ -12,8 +12,8 @@ use tempfile::TempDir;
 use crate::support::certificates::{Certificates, Clients};
 use crate::support::port::Port;
 use crate::support::receiver::{Options, Receiver, Reply, Signal};
-use crate::support::stand_in::{Cuda, built, cc, succeed};
-use crate::support::traced::{COMMAND, clean_command, library};
+use crate::support::stand_in::{Cuda, built, cc, clean_command, library, succeed};
+use crate::support::traced::COMMAND;
 
 struct Doctor {
     command: Command,

@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::stand_in::Cuda;
-use crate::support::traced::{COMMAND, Program, clean_command};
+use crate::support::stand_in::{Cuda, clean_command};
+use crate::support::traced::{COMMAND, Program};
 
 const NAME: &str = "\"'\\\x1b[2J</script><!--";
 

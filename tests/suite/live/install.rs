@@ -5,8 +5,8 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::stand_in::{Cuda, built, succeed};
-use crate::support::traced::{COMMAND, Program, clean_command};
+use crate::support::stand_in::{Cuda, built, clean_command, succeed};
+use crate::support::traced::{COMMAND, Program};
 
 fn install_with(command: impl AsRef<Path>, folder: &Path) -> Command {
     let mut shell = clean_command("sh", Cuda::WithoutDriver);

@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::support::stand_in::Cuda;
+use crate::support::stand_in::{Cuda, clean_command};
 use crate::support::telemetry::SpanExt;
-use crate::support::traced::{COMMAND, Program, Running, clean_command, counts, span_id};
+use crate::support::traced::{COMMAND, Program, Running, counts, span_id};
 
 #[test]
 fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents() {

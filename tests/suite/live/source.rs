@@ -8,8 +8,9 @@ use cupti_otel::internal::summary::Anomaly;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 
+use crate::support::stand_in::library;
 use crate::support::telemetry::{SpanExt, tally};
-use crate::support::traced::{Outcome, Program, counts, library, span_id};
+use crate::support::traced::{Outcome, Program, counts, span_id};
 
 const GPU_0: &str = "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0";
 const GPU_1: &str = "GPU-a1a1a1a1-a1a1-a1a1-a1a1-a1a1a1a1a1a1";

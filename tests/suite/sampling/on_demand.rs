@@ -18,8 +18,8 @@ use tonic::{Code, Status};
 use super::{line, sampled};
 use crate::support::port::Port;
 use crate::support::pprof::folded;
-use crate::support::stand_in::{Cuda, source};
-use crate::support::traced::{COMMAND, Program, Running, clean_command};
+use crate::support::stand_in::{Cuda, clean_command, source};
+use crate::support::traced::{COMMAND, Program, Running};
 use crate::support::wait_until;
 
 struct Server {

@@ -1,5 +1,6 @@
 //! Builds `tests/stand_in`: the stand-in for CUDA and CUPTI, and the programs that use it.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::symlink;
@@ -46,6 +47,18 @@ pub fn built(name: &str) -> PathBuf {
         folder
     });
     FOLDER.join(name)
+}
+
+/// Ours, as this build made it.
+pub fn library() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libcupti_otel.so")
+}
+
+/// A command that sees the stand-in, and nothing of this machine's CUDA or OpenTelemetry settings.
+pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("LD_LIBRARY_PATH", cuda.folder());
+    command
 }
 
 /// The C compiler, with warnings as errors and our header on its path.

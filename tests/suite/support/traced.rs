@@ -1,24 +1,20 @@
 //! Runs a program on the stand-in twice, traced and not, and checks what must hold for every traced run.
 
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use cupti_otel::internal::summary::{Anomaly, FOLDER_VARIABLE, Summary};
 use tempfile::TempDir;
 
 use super::receiver::Receiver;
-use super::stand_in::{Cuda, built, succeed};
+use super::stand_in::{Cuda, built, clean_command, library, succeed};
 use super::telemetry::{Metrics, SpanExt, Spans, tally};
 use super::wait_until;
 
 pub const COMMAND: &str = env!("CARGO_BIN_EXE_cupti-otel");
-
-pub fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libcupti_otel.so")
-}
 
 /// The id, in hex, of the host program's span with this number.
 pub fn span_id(number: u8) -> String {
@@ -28,13 +24,6 @@ pub fn span_id(number: u8) -> String {
 /// For comparing with a tally.
 pub fn counts<Value: Copy>(pairs: &[(&str, Value)]) -> BTreeMap<String, Value> {
     pairs.iter().map(|&(key, value)| (key.to_owned(), value)).collect()
-}
-
-/// A command that sees the stand-in, and nothing of this machine's CUDA or OpenTelemetry settings.
-pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", "/usr/bin:/bin").env("LD_LIBRARY_PATH", cuda.folder());
-    command
 }
 
 /// Sends a recording to a new receiver, with its own times.
