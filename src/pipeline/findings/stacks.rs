@@ -15,13 +15,21 @@ pub fn shared_frames(callers: &[Caller], thread: Option<ThreadId>, directory: &D
         file => u8::from(["-packages/", "/lib/python", "<frozen "].iter().any(|library| file.contains(library))),
     };
     let telling = |caller: &Caller| -> Vec<HostFrame> {
-        let nearest = caller.frames.iter().map(distance).min();
-        caller.frames.iter().rev().filter(|it| Some(distance(it)) == nearest).take(MOST_FRAMES).copied().collect()
+        let frames = caller.frames.iter().rev().filter(|it| !says_nothing(it, directory));
+        let nearest = frames.clone().map(distance).min();
+        frames.filter(|it| Some(distance(it)) == nearest).take(MOST_FRAMES).copied().collect()
     };
     let stacks = callers.iter().filter(|caller| Some(caller.thread) == thread).map(telling);
     let shared = stacks
         .reduce(|shared, stack| shared.into_iter().zip(stack).map_while(|(a, b)| (a == b).then_some(a)).collect());
     shared.iter().flatten().map(|frame| describe(frame, directory)).collect()
+}
+
+/// Native code with no name, and CUDA's runtime, which every launch passes, whether it is linked in or a library.
+fn says_nothing(HostFrame { frame, pc, .. }: &HostFrame, directory: &Directory) -> bool {
+    let function = directory.text(frame.function);
+    let starts = ["[", "cudaLaunch", "__cudaLaunch", "__cudart", "libcudart_static"];
+    *pc != 0 && starts.iter().any(|start| function.starts_with(start))
 }
 
 fn describe(HostFrame { frame, .. }: &HostFrame, directory: &Directory) -> String {

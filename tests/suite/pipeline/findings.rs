@@ -380,29 +380,45 @@ fn findings_at_countless_places_are_bounded_and_all_counted() {
     assert_eq!(found(&collected)[0], "long_kernel 1976× at -");
 }
 
+/// Where a long kernel is said to be, after these stacks of it. A frame is a function, file, line and address.
+fn site_after(stacks: &[Vec<(&str, &str, u32, u64)>]) -> String {
+    let collected = run(|program| {
+        for frames in stacks {
+            let frames = frames.iter().map(|&(function, file, line, pc)| HostFrame {
+                frame: Frame { function: program.name(function), file: program.name(file), line },
+                pc,
+                offset: 0,
+            });
+            let frames = frames.collect();
+            let stack = Stack { thread: program.thread, kernel: program.name("compute"), weight: 1, frames };
+            program.event(Event::Sampling(Box::new(Sampling::Stack(stack))));
+        }
+        program.compute(200_000);
+    });
+    collected.summary.findings[0].stack.join(" < ")
+}
+
+#[test]
+fn a_native_site_leaves_out_the_runtime_and_frames_with_no_name() {
+    let launch = [("cudaLaunchKernel", "libcudart.so.13", 0, 4), ("[libcudart.so.13]", "libcudart.so.13", 0, 5)];
+    let callers =
+        [("backward", "libtorch.so", 0, 1), ("norm", "libtorch.so", 0, 2), ("[libtorch.so]", "libtorch.so", 0, 3)];
+    assert_eq!(site_after(&[[&callers[..], &launch].concat()]), "norm (libtorch.so) < backward (libtorch.so)");
+    assert_eq!(site_after(&[launch.into()]), "");
+}
+
 #[test]
 fn a_site_has_the_programs_own_frames_that_all_sampled_stacks_of_its_kernel_share() {
     let stack_after = |lines: &[(u32, u32)]| {
-        let collected = run(|program| {
-            for &(outer, line) in lines {
-                let frames = [
-                    ("main", "/app/serve.py", outer, 0),
-                    ("step", "/app/model.py", line, 0),
-                    ("mm", "/env/site-packages/torch/ops.py", 9, 0),
-                    ("gemm", "libcublas.so", 0, 1),
-                ];
-                let frames = frames.map(|(function, file, line, pc)| HostFrame {
-                    frame: Frame { function: program.name(function), file: program.name(file), line },
-                    pc,
-                    offset: 0,
-                });
-                let stack =
-                    Stack { thread: program.thread, kernel: program.name("compute"), weight: 1, frames: frames.into() };
-                program.event(Event::Sampling(Box::new(Sampling::Stack(stack))));
-            }
-            program.compute(200_000);
-        });
-        collected.summary.findings[0].stack.join(" < ")
+        let stack = |&(outer, line): &(u32, u32)| {
+            vec![
+                ("main", "/app/serve.py", outer, 0),
+                ("step", "/app/model.py", line, 0),
+                ("mm", "/env/site-packages/torch/ops.py", 9, 0),
+                ("gemm", "libcublas.so", 0, 1),
+            ]
+        };
+        site_after(&lines.iter().map(stack).collect::<Vec<_>>())
     };
     assert_eq!(stack_after(&[(3, 40), (3, 40)]), "step (model.py:40) < main (serve.py:3)");
     assert_eq!(stack_after(&[(3, 40), (8, 40)]), "step (model.py:40)");
