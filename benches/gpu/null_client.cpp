@@ -4,7 +4,8 @@
 //   launches   runtime and driver API records, for launches only
 //   graph      one record for each graph launch, in place of its nodes'
 //   callback   an empty callback on each runtime and driver launch
-//   once       with gpu and callback: the records go off for good at the 26th launch
+//   driver     with callback: only on the driver's launches, through which the runtime's go
+//   once       with gpu and callback: the records go off for good after the first few dozen launches
 //   modules    an empty callback for each module that is loaded
 //   memory     records of allocations
 //   small      as gpu, with only the fields that cupti-otel reads: the user-defined records of CUPTI 13.3 and later
@@ -122,7 +123,8 @@ extern "C" int InitializeInjection() {
   }
   if (wanted("callback")) {
     for (auto id : DRIVER_LAUNCHES) CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id));
-    for (auto id : RUNTIME_LAUNCHES) CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API, id));
+    if (!wanted("driver"))
+      for (auto id : RUNTIME_LAUNCHES) CHECK(cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API, id));
   }
   atexit(finish);
   return 1;

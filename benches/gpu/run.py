@@ -30,6 +30,7 @@ USUAL = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 WORKLOADS = [*USUAL, "train-plain"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 PROFILED = "eager,graph-synced,generate,train,train-plain"
+PHASES = "train,eager,graph-synced,graph-queued,train"
 SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
 TURN_SECONDS = "0.015,train=0.3,train-plain=0.3"
@@ -78,7 +79,7 @@ def parse_options() -> argparse.Namespace:
     add("--profile-workloads", type=some_of(WORKLOADS), default=PROFILED, help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
-    add("--accuracy-workloads", type=some_of(WORKLOADS), default=",".join(USUAL[1:5]), help="its phases")
+    add("--accuracy-workloads", type=some_of(WORKLOADS), default=PHASES, help="its phases")
     add("--start-timeout", type=float, default=90, help="seconds for a variant to get ready")
     add("--command", help="the cupti-otel to measure; without it, cargo builds one")
     add("--nsys", default="nsys", help="Nsight Systems' command")

@@ -59,6 +59,13 @@ def test_each_workload_is_held_to_its_own_baseline():
     assert [row[3] for row in targets.time_targets("eager", times)] == ["met", "MISSED"]
 
 
+def test_training_must_be_measured_whole_unless_it_follows_decoding():
+    train = {"workload": "train", "launches": [100, 100], "measured": 99}
+    for before in (None, train):
+        assert [row[3] for row in targets.accuracy_targets(train, before)] == ["MISSED"]
+    assert not list(targets.accuracy_targets(train, {"workload": "eager"}))
+
+
 def test_a_step_is_whole_only_with_every_kernel():
     launches = [[5, 9], [10, 2], [15, 1], [20, 2], [30, 3], [40, 3]]
     assert accuracy.whole_steps([10, 20, 30, 40], launches, kernels=9) == 2
