@@ -51,9 +51,9 @@ attributes! { SPAN_ATTRIBUTES:
     WORK_COVERAGE = "gpu.work.coverage", "If estimated: the share of its kernels that were measured";
     COUNTS_ESTIMATED = "gpu.work.counts_estimated", "True if its counts are estimates too, because of a graph whose work varies or is not known yet";
     BUSY = "gpu.work.busy", "Seconds in which any of this span's work ran on a device";
-    BUSY_COMPUTE = "gpu.work.busy.compute", "The busy seconds in which a kernel ran that is not NCCL's";
-    BUSY_COMMUNICATION = "gpu.work.busy.communication", "Those in which NCCL's kernels ran, and no others";
-    BUSY_COPIES = "gpu.work.busy.copies", "Those in which only copies or memsets ran";
+    BUSY_COMPUTE = "gpu.work.busy_compute", "The busy seconds in which a kernel ran that is not NCCL's";
+    BUSY_COMMUNICATION = "gpu.work.busy_communication", "Those in which NCCL's kernels ran, and no others";
+    BUSY_COPIES = "gpu.work.busy_copies", "Those in which only copies or memsets ran";
     IDLE = "gpu.work.idle", "The rest of the span's seconds. Absent if any of its work was not measured";
     SYNC_WAIT = "gpu.work.sync_wait", "Seconds that threads spent in synchronising calls";
     CALLS = "gpu.work.calls", "API calls";
@@ -64,7 +64,7 @@ attributes! { SPAN_ATTRIBUTES:
     COPIED_BYTES = "gpu.work.copied_bytes", "Their bytes";
     MEMSETS = "gpu.work.memsets", "Memsets";
     GRAPHS = "gpu.work.graphs", "Graph replays";
-    TOP_KERNELS = "gpu.work.top_kernels", "The five kernels that took longest, each with its time and count";
+    TOP_KERNELS = "gpu.work.top_kernels", "The five kernels that took longest, each with its time and count, worded for people and not for parsing";
     LAST_KERNELS = "gpu.work.last_kernels", "After a device fault or running out of memory: the process's last eight kernels, latest first";
     UNFINISHED_KERNELS = "gpu.work.unfinished_kernels", "On `gpu stall`: the kernels that may be the one still running, earliest first";
     OMITTED = "gpu.work.omitted", "Calls, ranges and device operations that are in these totals and have no span";
@@ -75,7 +75,7 @@ attributes! { SPAN_ATTRIBUTES:
     RANGE_UNCLOSED = "gpu.range.unclosed", "True if the program never ended the range";
     STEP_REQUESTS = "gpu.step.requests", "Requests in the step, sampled or not";
     REQUEST_STEPS = "gpu.request.steps", "Steps that the request was in";
-    REQUEST_SHARE = "gpu.request.share", "Its share of their busy seconds";
+    REQUEST_BUSY = "gpu.request.busy", "Its share of their busy seconds";
     REQUEST_SLOWEST_STEP = "gpu.request.slowest_step", "Seconds that the slowest of them took";
     FINDING_KIND = "gpu.finding.kind", "On a `gpu.finding` event: its [kind](findings.md#kinds), such as `idle_gap`";
     FINDING_MESSAGE = "gpu.finding.message", "What happened, in a sentence";

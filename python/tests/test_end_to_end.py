@@ -78,7 +78,7 @@ def test_requests_share_their_steps_time_by_weight(gpu):
     assert {name: int(step["gpu.step.requests"]) for name, step in steps.items()} == {"prefill é": 3, "decode": 2}
     prefill, decode = (step["gpu.work.busy"] for step in (steps["prefill é"], steps["decode"]))
     assert (prefill, decode) == pytest.approx((2e-9 * stand_in.KERNEL_NANOS, 1e-9 * stand_in.KERNEL_NANOS), rel=0.01)
-    shares = {each["parentSpanId"]: each["values"]["gpu.request.share"] for each in spans.of_type("request")}
+    shares = {each["parentSpanId"]: each["values"]["gpu.request.busy"] for each in spans.of_type("request")}
     wanted = [prefill / 8 + decode / 2, prefill * 2 / 8, prefill * 5 / 8]
     assert shares == pytest.approx(dict(zip(requests, wanted)), abs=1e-8)
 

@@ -103,7 +103,7 @@ fn the_batching_examples_shares_add_up_to_its_steps() {
     let _shared = GPU.read();
     let spans = Traced::run(&[], &["python", "examples/batching_server.py"]).spans;
     let sum = |operation, key| spans.of(operation).iter().map(|span| span.number(key)).sum::<f64>();
-    let (shares, busy) = (sum("request", "gpu.request.share"), sum("step", "gpu.work.busy"));
+    let (shares, busy) = (sum("request", "gpu.request.busy"), sum("step", "gpu.work.busy"));
     println!(
         "{} requests share {shares:.9} s; {} steps took {busy:.9} s",
         spans.of("request").len(),

@@ -150,7 +150,7 @@ impl Request {
         let attributes = operation("request")
             .text(semconv::WORK_BASIS, semconv::basis(self.is_estimated))
             .count(semconv::REQUEST_STEPS, self.steps)
-            .seconds(semconv::REQUEST_SHARE, self.share_nanos.round() as u64)
+            .seconds(semconv::REQUEST_BUSY, self.share_nanos.round() as u64)
             .seconds(semconv::REQUEST_SLOWEST_STEP, self.slowest_nanos);
         let links = self.linked.map(|(_, step)| link("slowest_step", step)).into_iter().collect();
         let own = Parent { span_id: outputs.ids.span(), ..parent };

@@ -32,7 +32,7 @@ fn requests_share_their_steps_time_by_weight() {
     let mut requests: Vec<_> = spans.of("request");
     requests.sort_by_key(|span| &span.parent_span_id);
     let shares =
-        requests.iter().map(|span| (hex(&span.parent_span_id), (span.number("gpu.request.share") * 1e6).round()));
+        requests.iter().map(|span| (hex(&span.parent_span_id), (span.number("gpu.request.busy") * 1e6).round()));
     assert_eq!(shares.collect::<Vec<_>>(), [(span_id(1), 10.0 + 40.0), (span_id(2), 30.0)]);
 }
 

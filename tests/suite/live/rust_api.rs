@@ -141,7 +141,7 @@ fn guards_steps_and_pauses() {
     let spans = program.not_injected().trace().spans;
     let step = hex(&spans.only("decode").span_id);
     assert_eq!(spans.kernels_by_owner(), [(span_id(2), 1), (String::new(), 2), (step, 4)].into());
-    let shares = spans.of("request").into_iter().map(|span| (span.number("gpu.request.share") * 1e6).round());
+    let shares = spans.of("request").into_iter().map(|span| (span.number("gpu.request.busy") * 1e6).round());
     assert_eq!(shares.collect::<Vec<_>>(), [20.0; 2]);
 }
 

@@ -263,7 +263,7 @@ fn a_step_that_was_not_measured_still_gives_its_requests_their_shares() {
     assert_eq!(spans.only("decode").number("gpu.work.kernels"), 4.0);
     let request = spans.of("request")[0];
     assert_eq!(
-        (request.number("gpu.request.share"), request.attribute("gpu.work.basis").unwrap()),
+        (request.number("gpu.request.busy"), request.attribute("gpu.work.basis").unwrap()),
         (20e-6, "estimated".into())
     );
 }

@@ -120,7 +120,7 @@ fn overlapping_work_is_compute_then_communication_then_copies_and_all_adds_up() 
     assert_eq!(time(&collected).wall(), collected.summary.devices[0].active_nanos);
     let work = collected.spans.only("gpu work");
     let parts =
-        ["busy.compute", "busy.communication", "busy.copies", "idle"].map(|it| work.number(&format!("gpu.work.{it}")));
+        ["busy_compute", "busy_communication", "busy_copies", "idle"].map(|it| work.number(&format!("gpu.work.{it}")));
     assert_eq!(parts[..3], [0.009, 0.010, 0.005]);
     assert_eq!((parts.iter().sum::<f64>() * 1e9).round() as u64, work.nanos());
     assert_nothing(&collected);

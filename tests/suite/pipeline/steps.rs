@@ -28,7 +28,7 @@ fn step(program: &mut Program, number: u32, members: &[(Option<Parent>, f64)], k
 fn summary(spans: &Spans, request: Parent) -> (f64, f64) {
     let own: Vec<_> = spans.of("request").into_iter().filter(|span| span.parent_span_id == request.span_id).collect();
     let [own] = own[..] else { panic!("one summary span, not {}", own.len()) };
-    (own.number("gpu.request.steps"), (own.number("gpu.request.share") * 1e6).round())
+    (own.number("gpu.request.steps"), (own.number("gpu.request.busy") * 1e6).round())
 }
 
 #[test]
