@@ -12,7 +12,7 @@ use crate::semconv;
 use crate::summary::findings::DeviceTime;
 use crate::summary::render::{total, totals};
 use crate::summary::verdict::{self, Merged, hex};
-use crate::summary::{DeviceSummary, KernelTotal, Summary, ranks};
+use crate::summary::{CoverageSummary, DeviceSummary, KernelTotal, Summary, ranks};
 
 pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Outcome]) -> Value {
     let summaries = &report.summaries;
@@ -28,6 +28,7 @@ pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Ou
         "findings": verdict::merge(summaries).iter().map(finding).collect::<Value>(),
         "time": time(&verdict::all_time(summaries)),
         "totals": work(&devices),
+        "coverage": coverage(summaries),
         "kernels": report.kernels().iter().map(kernel).collect::<Value>(),
         "copies": copies.into_iter().map(copy).collect::<Value>(),
         "pc_samples": Digest::merge(summaries.iter().map(|it| &it.samples)).kernels.iter().map(sampled).collect::<Value>(),
@@ -98,6 +99,11 @@ fn work(devices: &[&DeviceSummary]) -> Value {
         "busy_seconds": seconds(sum(|device| device.busy_nanos)),
         "copied_bytes": sum(|device| total(device.copies.iter().map(|copy| copy.bytes))),
     })
+}
+
+fn coverage(summaries: &[Summary]) -> Value {
+    let sum = |amount: fn(&CoverageSummary) -> u64| total(summaries.iter().map(|summary| amount(&summary.coverage)));
+    json!({"measured": sum(|it| it.measured), "counted": sum(|it| it.counted), "estimated": sum(|it| it.estimated)})
 }
 
 fn kernel(kernel: &KernelTotal) -> Value {

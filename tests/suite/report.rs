@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use cupti_otel::internal::event::{Call, Event, Op, Work};
+use cupti_otel::internal::event::{Call, CallKind, Event, Op, Work};
 use cupti_otel::internal::recording::{Recorder, Recording};
 use cupti_otel::internal::resource;
 use cupti_otel::internal::settings::Mode;
@@ -119,6 +119,25 @@ fn the_report_the_summary_the_trace_and_the_metrics_agree() {
     let summary = top(&render(&[live.summary]));
     assert_eq!(summary, top(&report(&[SLOW]).1));
     assert!(summary.lines().next().unwrap().ends_with("in augment and partly waiting for load_batch."), "{summary}");
+}
+
+#[test]
+fn the_json_says_how_many_launches_have_estimated_times() {
+    let (folder, mut unrecorded, mut seen) = (TempDir::new().unwrap(), Vec::new(), 0);
+    let partly = alter(MENDED, &folder.path().join("partly.rec"), |event| match event {
+        Event::Call(call) if call.kind == CallKind::Kernel && call.ran_work() => {
+            seen += 1;
+            if (100..110).contains(&seen) {
+                call.weight = 0.0;
+                unrecorded.push(call.correlation);
+            }
+        }
+        Event::Op(op) if unrecorded.contains(&op.correlation) => *event = Event::ContextDestroyed { context: 99 },
+        _ => {}
+    });
+    let all = json(&[MENDED])["totals"]["launches"].as_u64().unwrap();
+    let coverage = |counted| serde_json::json!({"measured": all - counted, "counted": counted, "estimated": 0});
+    assert_eq!([MENDED, &partly].map(|path| json(&[path])["coverage"].clone()), [0, 10].map(coverage));
 }
 
 #[test]
