@@ -16,6 +16,7 @@ use crate::guest::Environment;
 use crate::semconv;
 use crate::settings::Settings;
 
+/// Recordings hold it by position, so a new one goes last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Value {
     Text(String),

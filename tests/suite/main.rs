@@ -5,6 +5,8 @@ mod collector;
 mod command;
 mod exporter;
 #[cfg(feature = "cli")]
+mod format;
+#[cfg(feature = "cli")]
 mod fuzz;
 mod governor;
 mod headers;

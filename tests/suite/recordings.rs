@@ -19,7 +19,7 @@ use crate::support::telemetry::{Metrics, SpanExt, Spans};
 use crate::support::tour;
 
 /// Each process's events.
-fn events(recording: &mut Recording) -> Vec<Vec<Event>> {
+pub fn events(recording: &mut Recording) -> Vec<Vec<Event>> {
     let processes = recording.processes.clone();
     let read = |process| {
         let mut events = Vec::new();

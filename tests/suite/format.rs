@@ -1,0 +1,163 @@
+//! Recording format 1, variant by variant. Fields that lie side by side differ, so that a swap shows.
+
+use std::path::Path;
+
+use cupti_otel::internal::event::*;
+use cupti_otel::internal::ledger::DropReason;
+use cupti_otel::internal::recording::{Recorder, Recording};
+use cupti_otel::internal::resource::Value;
+
+use crate::recordings::events;
+
+const FIXTURE: &str = "tests/data/every-event.v1.rec";
+const PARENT: Parent = Parent { trace_id: *b"0123456789abcdef", span_id: *b"ghijklmn", flags: 1 };
+const THREAD: ThreadId = ThreadId(41);
+const DEVICE: DeviceId = DeviceId(3);
+const CORRELATION: CorrelationId = CorrelationId(4_000_000_000);
+const STEP: StepId = StepId(6);
+const DIRECTIONS: [Direction; 6] = {
+    use Direction::*;
+    [Unknown, HostToDevice, DeviceToHost, DeviceToDevice, HostToHost, PeerToPeer]
+};
+
+fn at(nanos: i64) -> Time {
+    Time(1_800_000_000_000_000_000 + nanos)
+}
+
+fn process() -> Process {
+    let resource = vec![("service.name".into(), Value::Text("α".into())), ("process.pid".into(), Value::Int(-7))];
+    Process { start: at(0), seed: u64::MAX - 1, resource, parent: Some(PARENT) }
+}
+
+fn calls() -> impl Iterator<Item = Event> {
+    use CallKind::*;
+    let kinds = [Other, Kernel, Graph, Memcpy, Memset, Synchronize, Allocate, Free, LoadModule];
+    let errors = [None, Some(CudaError::Runtime(700)), Some(CudaError::Driver(2))];
+    kinds.into_iter().enumerate().map(move |(place, kind)| {
+        Event::Call(Call {
+            start: at(100 - place as i64),
+            end: at(200),
+            correlation: CorrelationId(CORRELATION.0 + place as u32),
+            thread: THREAD,
+            device: DEVICE,
+            function: NameId(1),
+            kind,
+            error: errors[place % 3],
+            kernel: NameId(2),
+            variant: 132,
+            bytes: 1 << 40,
+            direction: DIRECTIONS[place % 6],
+            module_bytes: 9000,
+            captured: place == 1,
+            weight: [0.0, Call::SINGLED_OUT, 1.0, 64.0][place % 4],
+            parent: (place > 0).then_some(PARENT),
+            step: STEP,
+        })
+    })
+}
+
+fn ops() -> impl Iterator<Item = Event> {
+    let shape = Shape { grid: [70_000, 2, 3], block: [256, 4, 1], registers: 96, shared_bytes: 49_152 };
+    let peers = Some([DeviceId(1), DeviceId(2)]);
+    let all = [
+        (Timing::Cupti, Work::Kernel { name: NameId(2), shape }),
+        (Timing::Host, Work::Memcpy { bytes: 512, direction: Direction::PeerToPeer, pageable: true, peers }),
+        (Timing::None, Work::Memset { bytes: 64 }),
+        (Timing::Event, Work::Graph),
+    ];
+    let site = Site { device: DEVICE, stream: 7, graph: 11 };
+    let op = move |(timing, work)| Op { start: at(300), end: at(450), correlation: CORRELATION, timing, site, work };
+    all.into_iter().map(op).map(Event::Op)
+}
+
+fn states() -> impl Iterator<Item = Event> {
+    use DropReason::*;
+    use SourceState::*;
+    let states = [Tracing, Paused, NoDriver, NoCupti, OtherTool, Failed];
+    let reasons = [Backlog, Cupti, UnknownKind, QueueFull, Rejected, NoCollector, Shutdown, Bug];
+    let states = states.map(|state| Event::State { time: at(500), state });
+    states.into_iter().chain(reasons.map(|reason| Event::Lost { reason, records: 99 }))
+}
+
+fn sampling() -> impl Iterator<Item = Event> {
+    use SamplerState as State;
+    let states = [
+        State::Off,
+        State::Sampling,
+        State::Waiting,
+        State::Armed,
+        State::NoPermission,
+        State::CountersHeld,
+        State::Unsupported,
+        State::Failed,
+    ];
+    let frame = Frame { function: NameId(2), file: NameId(1), line: 42 };
+    let instructions = vec![Instruction {
+        address: Address { module: 0xfeed, function: NameId(2), symbol: 5, offset: 0x90 },
+        frames: vec![frame],
+        stalls: vec![Stall { reason: NameId(1), index: 13, samples: 800 }],
+    }];
+    let frames = vec![HostFrame { frame, pc: 0x7f00_0000_1234, offset: 0x34 }];
+    let rest = [
+        Sampling::Samples(Samples { device: DEVICE, period: 1 << 18, dropped: 4, non_user: 5, instructions }),
+        Sampling::Stack(Stack { thread: THREAD, kernel: NameId(2), weight: 20, frames }),
+        Sampling::CallGraph(CallGraph {
+            module: 0xfeed,
+            functions: vec![DeviceFunction { name: NameId(2), start: 16, end: 160 }],
+            calls: vec![DeviceCall { caller: 0, callee: 1, at: 48 }],
+        }),
+        Sampling::ProfileStart,
+        Sampling::ProfileEnd { request: 8 },
+    ];
+    states.map(Sampling::State).into_iter().chain(rest).map(|one| Event::Sampling(Box::new(one)))
+}
+
+fn every_event() -> Vec<Event> {
+    let (time, thread, step, parent, domain) = (at(50), THREAD, STEP, Some(PARENT), NameId(1));
+    let key = RangeKey::Stacked { domain, depth: 2 };
+    let members = vec![Member { request: parent, weight: 0.25 }, Member { request: None, weight: 3.0 }];
+    let device = Device { id: DEVICE, uuid: "GPU-1".into(), model: "model".into(), multiprocessors: 132 };
+    let mut all = vec![
+        Event::Process(Box::new(process())),
+        Event::Name { id: NameId(1), text: "one".into() },
+        Event::Name { id: NameId(2), text: "two".into() },
+        Event::Device(Box::new(device)),
+        Event::Thread { id: thread, name: NameId(1) },
+        Event::Memory { device: DEVICE, context: 1, bytes: -4096 },
+        Event::ContextDestroyed { context: 1 },
+        Event::Muted { correlation: CORRELATION },
+        Event::RangeStart(Box::new(RangeStart { time, thread, key, name: "range".into(), domain, parent, step })),
+        Event::RangeEnd { time, thread, key: RangeKey::Free(1 << 33) },
+        Event::BackwardStart { thread, parent, step },
+        Event::BackwardEnd { thread },
+        Event::StepStart(Box::new(StepStart { time, thread, step, name: "step".into(), parent, members })),
+        Event::StepEnd { time, step },
+        Event::RequestEnd { request: PARENT },
+        Event::Flush,
+        Event::Graph(Graph { number: 11, replaces: 10, nodes: 144, is_dynamic: true }),
+        Event::GraphDestroyed { number: 11 },
+        Event::Overhead(Overhead { active: 1000, attachment: 30, tracing: 20, switches: 4 }),
+        Event::Overwritten { correlation: CORRELATION },
+        Event::Waiting { since: time },
+    ];
+    all.extend(calls().chain(ops()).chain(states()).chain(sampling()));
+    all.extend([Event::Watermark(Watermark { now: at(900), settled: at(800) }), Event::End { time: at(999) }]);
+    all
+}
+
+fn assert_holds_every_event(path: &Path) {
+    assert_eq!(events(&mut Recording::open(path).unwrap()), [every_event()]);
+}
+
+#[test]
+fn every_event_of_format_1_is_read_as_it_was_written() {
+    assert_holds_every_event(Path::new(FIXTURE));
+}
+
+#[test]
+fn every_event_comes_back_from_a_new_recording() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut recorder = Recorder::append(file.path(), &process()).unwrap();
+    every_event()[1..].iter().for_each(|event| recorder.record(event).unwrap());
+    assert_holds_every_event(file.path());
+}
