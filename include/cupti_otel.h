@@ -18,14 +18,15 @@
 extern "C" {
 #endif
 
-/* A span. The first 26 bytes are laid out as the record of OpenTelemetry's thread-context proposal. */
+/* A span. The first 26 bytes are laid out as the record of OpenTelemetry's thread-context proposal.
+ * This layout and the next are final. Start from all zeros. */
 typedef struct {
   uint8_t trace_id[16];
   uint8_t span_id[8];
   uint8_t valid; /* 1 if the ids are set */
   uint8_t flags; /* W3C trace flags: bit 0 is "sampled" */
-  uint8_t reserved[2];
-  uint32_t step; /* in a thread's own context: the step that it works for, or 0 */
+  uint8_t reserved[2]; /* must be 0 */
+  uint32_t step; /* in a thread's own context: the step that it works for. Otherwise 0 */
 } cupti_otel_context;
 
 /* A request in a step. Requests share the step's GPU time by weight. One with no valid span still takes its share. */
