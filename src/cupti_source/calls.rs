@@ -153,7 +153,7 @@ impl Hooks {
         }
         let (start, records) = (Time::now(), State::now());
         if executable != 0 {
-            self.graphs.will_replay(executable, records);
+            self.graphs.will_replay(executable, Some(records));
         }
         let is_watched =
             matches!(function.kind, CallKind::Synchronize | CallKind::Memcpy) && records.is_off() && !is_muted;
@@ -237,6 +237,8 @@ impl Hooks {
             let replay =
                 Replayed { correlation, end, has_all_records, has_no_records, is_chosen: call.decision.is_chosen };
             self.graphs.replayed(call.executable, call.variant, replay);
+        } else if function.kind == CallKind::Graph {
+            self.graphs.will_replay(call.executable, None);
         }
         if function.kind.launches_work() && !has_no_records && (call.is_muted || !has_all_records) {
             inbox.mute(correlation);

@@ -150,9 +150,9 @@ impl Graphs {
         (*graph, *need)
     }
 
-    /// With the state of the records as its call begins.
-    pub fn will_replay(&self, executable: Handle, records: State) {
-        self.table().entries.entry(executable).and_modify(|entry| entry.replaying = Some(records));
+    /// With the state of the records as its call begins, or `None` once that has turned out to run nothing.
+    pub fn will_replay(&self, executable: Handle, records: Option<State>) {
+        self.table().entries.entry(executable).and_modify(|entry| entry.replaying = records);
     }
 
     fn give_up_times(&self, entry: &mut Entry) {
@@ -207,18 +207,21 @@ mod tests {
 
     #[test]
     fn a_flush_during_an_unrecorded_replays_call_gives_up_the_times_of_the_one_before() {
-        for is_replaying in [false, true] {
+        for (has_begun, has_failed) in [(false, false), (true, false), (true, true)] {
             let (graphs, correlation) = (Graphs::new(true), CorrelationId(7));
             let replay =
                 Replayed { correlation, end: Time(10), has_all_records: true, has_no_records: false, is_chosen: true };
             graphs.replayed(1, graphs.version(1).0.number, replay);
-            if is_replaying {
-                graphs.will_replay(1, State::now());
+            if has_begun {
+                graphs.will_replay(1, Some(State::now()));
+            }
+            if has_failed {
+                graphs.will_replay(1, None);
             }
             graphs.settle(Time(20));
             let mut events = Vec::new();
             Inbox::get().collect(&mut events);
-            assert_eq!(events.contains(&Event::Overwritten { correlation }), is_replaying);
+            assert_eq!(events.contains(&Event::Overwritten { correlation }), has_begun && !has_failed);
         }
     }
 }

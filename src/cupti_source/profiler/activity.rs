@@ -25,6 +25,8 @@ static COMPLETED: AtomicUsize = AtomicUsize::new(0);
 /// The profiler's buffers that CUPTI holds.
 static LOANS: AtomicIsize = AtomicIsize::new(0);
 static IS_CHANGING_CLOCK: AtomicBool = AtomicBool::new(false);
+/// It took over kernel records that we could not switch off, so our other kinds are on too.
+static HAS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 pub fn redirections(functions: &Functions) -> Vec<Redirection> {
     redirections! { functions:
@@ -99,7 +101,7 @@ unsafe extern "C" fn register_buffers(requested: Option<BufferRequested>, comple
     answer(|real| unsafe { (real.cuptiActivityRegisterCallbacks)(requested, completed) }, ours)
 }
 
-/// CUPTI's clock may be replaced only while no records are on. Those of ours that it still held would lose their times.
+/// Records of ours that CUPTI still held when its clock is replaced would lose their times.
 unsafe extern "C" fn register_clock(clock: Option<unsafe extern "C" fn() -> u64>) -> u32 {
     // SAFETY: the profiler's own argument.
     let real = |real: &Functions| unsafe { (real.cuptiActivityRegisterTimestampCallback)(clock) };
@@ -125,8 +127,10 @@ fn enable_with(kind: u32, real: impl Fn(&Functions) -> u32) -> u32 {
         let Some(flag) = ENABLED.get(kind as usize) else { return real(functions) };
         let was_on = flag.swap(true, AcqRel);
         collection::await_hand_over(true);
-        switch::cede(kind);
-        let result = real(functions);
+        let inherits = kind == abi::ACTIVITY_KIND_CONCURRENT_KERNEL && switch::cede_kernels();
+        HAS_INHERITED.fetch_or(inherits, AcqRel);
+        // Beside PC sampling CUPTI refuses to enable kernel records, even if they are on.
+        let result = Some(real(functions)).filter(|_| !inherits).unwrap_or(0);
         flag.store(was_on || result == 0, Release);
         result
     })
@@ -144,7 +148,25 @@ fn while_handed_over(real: impl Fn(&Functions) -> u32, then: impl FnOnce()) -> u
 
 fn disable_with(kind: u32, real: impl Fn(&Functions) -> u32) -> u32 {
     let forget = || ENABLED.get(kind as usize).into_iter().for_each(|flag| flag.store(false, Release));
-    while_handed_over(|functions| if is_handed_over() && switch::cede(kind) { 0 } else { real(functions) }, forget)
+    let disable = |functions: &Functions| {
+        if is_handed_over() && switch::needs(kind) {
+            return 0;
+        }
+        let result = real(functions);
+        if kind == abi::ACTIVITY_KIND_CONCURRENT_KERNEL && HAS_INHERITED.swap(false, AcqRel) {
+            disable_leftovers(functions);
+        }
+        result
+    };
+    while_handed_over(disable, forget)
+}
+
+/// They would go on filling the profiler's buffers, and then make copies count twice.
+fn disable_leftovers(functions: &Functions) {
+    for kind in switch::WORK_RECORDS.into_iter().filter(|&kind| !has_enabled(kind)) {
+        // SAFETY: takes a plain integer.
+        unsafe { (functions.cuptiActivityDisable)(kind) };
+    }
 }
 
 unsafe extern "C" fn enable(kind: u32) -> u32 {

@@ -19,7 +19,7 @@ use super::library::VERSION_13;
 use super::profiler::activity;
 
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
-const WORK_RECORDS: [u32; 4] = [
+pub const WORK_RECORDS: [u32; 4] = [
     abi::ACTIVITY_KIND_CONCURRENT_KERNEL,
     abi::ACTIVITY_KIND_MEMCPY,
     abi::ACTIVITY_KIND_MEMCPY2,
@@ -102,9 +102,13 @@ pub fn disown() {
     State::advance(0);
 }
 
-/// For a profiler that is about to switch this kind. True if our kernel records are still on, and need it.
-pub fn cede(kind: u32) -> bool {
-    HAS_OWN_KERNELS.fetch_and(kind != abi::ACTIVITY_KIND_CONCURRENT_KERNEL, AcqRel);
+/// For a profiler that enables kernel records. True if ours were still on, and are now its own.
+pub fn cede_kernels() -> bool {
+    HAS_OWN_KERNELS.swap(false, AcqRel)
+}
+
+/// Whether this kind must stay on, because our kernel records could not go off.
+pub fn needs(kind: u32) -> bool {
     HAS_OWN_KERNELS.load(Acquire) && WORK_RECORDS.contains(&kind)
 }
 

@@ -71,10 +71,10 @@ SCENARIO(profiled_on_a_busy_gpu) {
 }
 
 /* Returns the stream, which is still being captured. */
-static Stream *profile_copies_in_a_capture(void) {
+static Stream *profile_in_a_capture(uint32_t kind) {
   Stream *stream;
   OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
-  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(MEMCPY));
+  OK(cuptiActivityRegisterCallbacks(lend, take_back) || enable(kind));
   return stream;
 }
 
@@ -83,25 +83,43 @@ SCENARIO(profiler_started_in_a_capture) {
   Graph *graph;
   work_in_span(1);
   time_t began = time(NULL);
-  Stream *stream = profile_copies_in_a_capture();
+  Stream *stream = profile_in_a_capture(MEMCPY);
   REQUIRE(time(NULL) - began < 10);
   OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
   flush();
   work_in_span(2);
 }
 
+static void copy_bytes(int times) {
+  char *memory, byte = 0;
+  OK(cudaMalloc((void **)&memory, 1));
+  while (times--) OK(cudaMemcpyAsync(memory, &byte, 1, HOST_TO_DEVICE, NULL));
+}
+
 /* The capture keeps our records on. Then the GPU is too busy for PC sampling to go off, which keeps them as they are. */
-SCENARIO(copies_profiled_from_a_capture) {
+static void profile_from_a_capture(uint32_t kind, uint32_t tidied, uint64_t busy) {
   Graph *graph;
   work_in_span(1);
-  Stream *stream = profile_copies_in_a_capture();
-  OK(stand_in_launch(stand_in_kernel("long", stand_in_has_subscriber() ? 8000ull * MILLISECOND : 1)));
-  OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(MEMCPY));
+  Kernel *slow = stand_in_kernel("long", stand_in_has_subscriber() ? busy : 1);
+  /* The stand-in allows no launch with kernel records alone. */
+  if (kind == KERNEL) OK(stand_in_launch(slow));
+  Stream *stream = profile_in_a_capture(kind);
+  if (kind != KERNEL) OK(stand_in_launch(slow));
+  OK(cudaStreamEndCapture(stream, &graph) || cuptiActivityDisable(kind) || cuptiActivityDisable(tidied));
   launch("between", 5);
   OK(cuptiActivityFlushAll(FORCED));
   flush();
+  copy_bytes(100);
+  OK(cudaDeviceSynchronize());
+  flush();
   work_in_span(2);
 }
+
+SCENARIO(copies_profiled_from_a_capture) { profile_from_a_capture(MEMCPY, MEMSET, 8000ull * MILLISECOND); }
+
+SCENARIO(copies_profiled_and_kernels_tidied) { profile_from_a_capture(MEMCPY, KERNEL, 8000ull * MILLISECOND); }
+
+SCENARIO(kernels_profiled_from_a_capture) { profile_from_a_capture(KERNEL, KERNEL, 12000ull * MILLISECOND); }
 
 SCENARIO(profiled_from_the_start) { profile(1); }
 

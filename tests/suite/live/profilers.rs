@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 
 use crate::support::stand_in::{Cuda, clean_command};
 use crate::support::telemetry::SpanExt;
-use crate::support::traced::{COMMAND, Program, Running, counts, span_id};
+use crate::support::traced::{COMMAND, Program, counts, span_id};
 
 #[test]
 fn a_profiler_gets_everything_twice_and_we_resume_with_right_times_and_parents() {
@@ -30,14 +30,27 @@ fn we_resume_after_a_profiler_that_could_not_wait_for_us() {
 
 /// The stand-in aborts if kernel records stay on alone, which makes CUPTI leak device memory.
 #[test]
-fn records_that_could_not_go_off_outlast_a_profiler_of_copies_and_count_once() {
-    let runs = [(Cuda::V12_8, "off"), (Cuda::V13_0, "on")].map(|(cuda, sampling)| {
-        Program::scenario("copies_profiled_from_a_capture").on(cuda).set("pc_sampling", sampling).start()
-    });
-    for outcome in runs.map(Running::finish) {
+fn records_that_could_not_go_off_outlast_a_profiler_and_count_once() {
+    let runs = [
+        ("copies_profiled_from_a_capture", Cuda::V12_8, "off"),
+        ("copies_profiled_from_a_capture", Cuda::V13_0, "on"),
+        ("copies_profiled_and_kernels_tidied", Cuda::V12_8, "off"),
+        ("copies_profiled_and_kernels_tidied", Cuda::V13_0, "on"),
+        ("kernels_profiled_from_a_capture", Cuda::V13_0, "on"),
+    ];
+    let runs = runs
+        .map(|(name, cuda, sampling)| (name, Program::scenario(name).on(cuda).set("pc_sampling", sampling).start()));
+    for (name, running) in runs {
+        let outcome = running.finish();
         let launches = outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name");
         assert_eq!(launches, counts(&[("between", 5.0), ("long", 1.0), ("ours", 30.0)]));
-        assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 10), (span_id(2), 20)].into());
+        assert_eq!(outcome.metrics.total("gpu.memcpy.io"), 100.0);
+        if name.starts_with("kernels") {
+            // The profiler has switched them off, and they cannot come back on until sampling can go off.
+            outcome.said_once("counted but not timed");
+        } else {
+            assert_eq!(outcome.spans.kernels_by_owner(), [(span_id(1), 10), (span_id(2), 20)].into());
+        }
     }
 }
 
