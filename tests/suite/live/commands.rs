@@ -1,16 +1,11 @@
 //! `run`, `replay` and `demo` around programs that use CUDA.
-#![allow(unsafe_code)]
-
-use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
-use std::os::fd::FromRawFd;
-use std::ptr;
 
 use cupti_otel::internal::settings::Protocol;
 
 use crate::support::receiver::{Receiver, Signal};
 use crate::support::stand_in::{Cuda, built, clean_command, succeed};
 use crate::support::telemetry::Spans;
+use crate::support::terminal;
 use crate::support::traced::{COMMAND, Program, counts, replay};
 
 /// A shell script, to which `$0` is the host program.
@@ -51,19 +46,9 @@ fn the_summary_says_why_there_is_nothing_to_show() {
 
 #[test]
 fn a_terminal_gets_the_summary_unasked() {
-    let (mut screen, mut terminal) = (0, 0);
-    // SAFETY: `openpty` gives two new descriptors, which the files then own.
-    let (screen, mut terminal) = unsafe {
-        assert_eq!(libc::openpty(&mut screen, &mut terminal, ptr::null_mut(), ptr::null(), ptr::null()), 0);
-        (File::from_raw_fd(screen), File::from_raw_fd(terminal))
-    };
     let (receiver, mut run) = (Receiver::start(), clean_command(COMMAND, Cuda::V13_0));
     run.args(["run", "--endpoint", &receiver.url(), "--"]).arg(built("host")).arg("three_kernels");
-    succeed(run.stderr(terminal.try_clone().unwrap()));
-    // Written after the command's output, so that reading ends even if there was none.
-    writeln!(terminal, "THE END").unwrap();
-    let lines = BufReader::new(screen).lines().map(Result::unwrap).take_while(|line| line != "THE END");
-    assert_shows(&lines.collect::<Vec<_>>().join("\n"), &["cupti-otel summary", "3 add"]);
+    assert_shows(&terminal::shown_by(&mut run), &["cupti-otel summary", "3 add"]);
 }
 
 #[test]

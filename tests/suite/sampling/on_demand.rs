@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use cupti_otel::internal::event::SamplerState;
 use cupti_otel::internal::guest::os::user_id;
@@ -18,9 +18,9 @@ use tonic::{Code, Status};
 use super::{line, sampled};
 use crate::support::port::Port;
 use crate::support::pprof::folded;
-use crate::support::stand_in::{Cuda, clean_command, source};
+use crate::support::stand_in::{Cuda, clean_command, source, succeed};
 use crate::support::traced::{COMMAND, Program, Running};
-use crate::support::wait_until;
+use crate::support::{terminal, wait_until};
 
 struct Server {
     running: Running,
@@ -57,10 +57,14 @@ impl Server {
     }
 }
 
-fn ask(pid: u32, duration: &str, output: &Path) -> Child {
+fn request(pid: u32, duration: &str, output: &Path) -> Command {
     let mut command = clean_command(COMMAND, Cuda::WithoutDriver);
     command.args(["profile", "--pid", &pid.to_string(), "--duration", duration, "--output"]).arg(output);
-    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    command
+}
+
+fn ask(pid: u32, duration: &str, output: &Path) -> Child {
+    request(pid, duration, output).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
 #[track_caller]
@@ -102,6 +106,28 @@ fn an_armed_process_gives_profiles_in_a_row_and_then_stops_sampling() {
         assert_eq!((outcome.state().as_str(), outcome.summary().samples.non_user), ("tracing", 0));
         assert!(!socket.exists());
     }
+}
+
+#[test]
+fn a_terminal_shows_a_bar_that_fills() {
+    let server = Server::start(sampled("server"));
+    let shown = terminal::shown_by(&mut request(server.running.pid(), "2s", &server.folder.path().join("gpu.pb.gz")));
+    let filled: Vec<_> = shown.split("sampling ").skip(1).map(|bar| bar.matches('█').count()).collect();
+    assert!(filled.is_sorted() && filled.first() < filled.last(), "{shown}");
+    server.running.finish().silent();
+}
+
+#[test]
+fn a_client_gives_up_on_a_stopped_process_which_then_runs_on() {
+    let server = Server::start(sampled("server"));
+    let signal =
+        |name: &str| succeed(Command::new("sh").args(["-c", &format!("kill -{name} {}", server.running.pid())]));
+    signal("STOP");
+    let told = server.ask("100ms").wait_with_output().unwrap();
+    signal("CONT");
+    let stderr = String::from_utf8_lossy(&told.stderr);
+    assert!(told.status.code() == Some(1) && stderr.contains("it does not answer. Is it stopped?"), "{stderr}");
+    assert_eq!(server.running.finish().state(), "tracing");
 }
 
 #[test]
@@ -206,7 +232,7 @@ fn the_fixed_call_gives_samples_under_a_tree_for_each_thread() {
 /// `CUPTI_OTEL_TEST_PYTHONS` may name interpreters of other releases, joined by colons.
 #[test]
 fn python_frames_stand_above_the_kernel() {
-    let found = std::process::Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
+    let found = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
     let pythons = std::env::var("CUPTI_OTEL_TEST_PYTHONS").unwrap_or(String::from_utf8(found.unwrap().stdout).unwrap());
     for python in pythons.trim().split(':') {
         let words = [OsString::from(python), source("tests/stand_in/host/launcher.py").into()];

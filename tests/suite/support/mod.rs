@@ -16,6 +16,8 @@ pub mod receiver;
 pub mod samples;
 pub mod stand_in;
 pub mod telemetry;
+#[cfg(feature = "cli")]
+pub mod terminal;
 pub mod tour;
 #[cfg(feature = "cli")]
 pub mod traced;
