@@ -24,6 +24,12 @@ pub fn scratch(name: &str) -> String {
     SCRATCH.path().join(name).display().to_string()
 }
 
+/// Releases of libcupti besides the toolkit's own.
+pub fn other_cuptis() -> Vec<String> {
+    let paths = env::var("CUPTI_OTEL_TEST_CUPTIS").expect("set it to paths of libcupti, joined by colons");
+    paths.split(':').map(String::from).collect()
+}
+
 pub fn nvcc(output: &str, arguments: &[&str]) -> String {
     succeed(command(&["nvcc", "-O2", "-arch=native", "-o", &scratch(output)]).args(arguments));
     scratch(output)

@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use serde_json::Value;
 
-use crate::harness::{GPU, PROGRAMS, built, command, nvcc, scratch, succeed};
+use crate::harness::{GPU, PROGRAMS, built, command, nvcc, other_cuptis, scratch, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::{Metrics, SpanExt, Spans};
 
@@ -47,6 +47,16 @@ impl Run {
     fn python(name: &str) -> Self {
         // JAX's own ranges would spend `auto`'s default.
         Self::of(&[], &[("CUPTI_OTEL_SPAN_BUDGET", "100000")], &["python", &format!("{PROGRAMS}/hosts.py"), name])
+    }
+
+    fn check_times_of_short_kernels(&self) {
+        let kernels = self.spans.named("harmless");
+        assert!(!kernels.is_empty());
+        for kernel in kernels {
+            let call = self.spans.all.iter().find(|span| span.span_id == kernel.parent_span_id).unwrap();
+            let (nanos, late) = (kernel.nanos(), kernel.start_time_unix_nano.abs_diff(call.end_time_unix_nano));
+            assert!(late < 20_000_000 && (200..20_000).contains(&nanos), "{nanos} ns, {late} ns late");
+        }
     }
 
     fn stdout(&self) -> String {
@@ -115,10 +125,24 @@ fn our_times_outlast_a_profiler_that_replaces_cuptis_clock() {
     assert!(run.output.status.success() && run.stdout().ends_with(" 300 records\n"));
     let kernels = run.spans.of("kernel");
     assert_eq!((kernels.len(), run.metrics.total("gpu.kernel.duration")), (100, 100.0));
-    for kernel in kernels {
-        let call = run.spans.all.iter().find(|span| span.span_id == kernel.parent_span_id).unwrap();
-        let late = kernel.start_time_unix_nano.abs_diff(call.end_time_unix_nano);
-        assert!(late < 20_000_000 && (200..20_000).contains(&kernel.nanos()), "{} ns, {late} ns late", kernel.nanos());
+    run.check_times_of_short_kernels();
+}
+
+/// CUPTI 12 cannot switch our records off behind a long kernel, so there the clock is replaced while they are on.
+#[test]
+fn a_profiler_may_replace_the_clock_behind_a_long_kernel_on_each_release() {
+    let _alone = GPU.write();
+    for (index, library) in other_cuptis().into_iter().map(Some).chain([None]).enumerate() {
+        let linked = |library: &String| {
+            let (source, library) = (format!("{PROGRAMS}/hosts.cu"), format!("-Xlinker={library}"));
+            nvcc(&format!("hosts-{index}"), &[&source, &library, "-Xlinker=-z,lazy"])
+        };
+        let program = library.as_ref().map_or_else(|| HOSTS.clone(), linked);
+        let preload = format!("LD_PRELOAD={}", library.unwrap_or_default());
+        let run = Run::of(&[], &[], &["env", &preload, &program, "own_clock_behind_work"]);
+        assert!(run.output.status.success() && run.stdout().ends_with("\n100 timely\n"));
+        assert_eq!((run.spans.named("harmless").len(), run.metrics.total("gpu.kernel.launches")), (40, 141.0));
+        run.check_times_of_short_kernels();
     }
 }
 

@@ -1,11 +1,11 @@
 //! Switching the records under a program that does all that it can to be hurt by that.
 
+use std::fs;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use cupti_otel::internal::summary::{FOLDER_VARIABLE, Summary};
 
-use crate::harness::{GPU, PROGRAMS, SCRATCH, built, command, nvcc, succeed};
+use crate::harness::{GPU, PROGRAMS, SCRATCH, built, command, nvcc, other_cuptis, succeed};
 
 static SWITCHING: LazyLock<String> = LazyLock::new(|| nvcc("switching", &[&format!("{PROGRAMS}/switching.cu")]));
 
@@ -29,8 +29,7 @@ fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
 #[test]
 fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
     let _alone = GPU.write();
-    let others = env::var("CUPTI_OTEL_TEST_CUPTIS").expect("set it to paths of libcupti, joined by colons");
-    for library in others.split(':').map(Some).chain([None]) {
+    for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None]) {
         let mut switches = 0;
         for arguments in [&["3"][..], &["3", "conditional"]].into_iter().cycle().take(8).enumerate() {
             if switches < 10_000 || arguments.0 < 2 {

@@ -18,27 +18,40 @@ __global__ void endless(volatile int *stop) {
   while (!*stop) {}
 }
 
+__global__ void busy(long long cycles) {
+  for (long long began = clock64(); clock64() - began < cycles;) {}
+}
+
 void launch(int times) {
   while (times--) harmless<<<1, 1>>>();
   CHECK(cudaDeviceSynchronize());
-}
-
-std::atomic<int> callbacks, records;
-
-void record_kernels() {
-  auto lend = [](uint8_t **buffer, size_t *size, size_t *most) { *size = 1 << 20, *most = 0, *buffer = (uint8_t *)malloc(*size); };
-  auto count = [](CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
-    for (CUpti_Activity *record = nullptr; !cuptiActivityGetNextRecord(buffer, used, &record);) records++;
-    free(buffer);
-  };
-  CHECK(cuptiActivityRegisterCallbacks(lend, count));
-  CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
 }
 
 uint64_t ticks() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (now.tv_sec * 1000000000ull + now.tv_nsec) * 3;
+}
+
+std::atomic<int> callbacks, records, timely_records;
+const uint64_t first_tick = ticks();
+
+// Whether it is a short kernel's, and in the ticks of our own clock.
+bool is_timely(const CUpti_Activity *record) {
+  auto *kernel = reinterpret_cast<const CUpti_ActivityKernel9 *>(record);
+  return record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && first_tick < kernel->start &&
+         kernel->start < kernel->end && kernel->end < ticks() && kernel->end - kernel->start < 60000;
+}
+
+void record_kernels() {
+  auto lend = [](uint8_t **buffer, size_t *size, size_t *most) { *size = 1 << 20, *most = 0, *buffer = (uint8_t *)malloc(*size); };
+  auto count = [](CUcontext, uint32_t, uint8_t *buffer, size_t, size_t used) {
+    for (CUpti_Activity *record = nullptr; !cuptiActivityGetNextRecord(buffer, used, &record);)
+      records++, timely_records += is_timely(record);
+    free(buffer);
+  };
+  CHECK(cuptiActivityRegisterCallbacks(lend, count));
+  CHECK(cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL));
 }
 
 // A CUPTI client of its own, as in NVIDIA's samples.
@@ -94,6 +107,13 @@ int main(int, char **arguments) {
     if (profiles++ == 3) return 0;
     CHECK(cuptiActivityRegisterTimestampCallback(ticks));
     profile_itself(false);
+  }
+  if (name == "own_clock_behind_work") {
+    busy<<<1, 1>>>(3000000000);
+    CHECK(cuptiActivityRegisterTimestampCallback(ticks));
+    profile_itself(false);
+    sleep(1), launch(10);
+    return printf("%d timely\n", timely_records.load()), 0;
   }
   if (name == "plain") return puts("result 10"), 0;
   if (name == "endless") {
