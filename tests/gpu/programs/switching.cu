@@ -2,9 +2,12 @@
 // perhaps a graph with a conditional node. Each kernel counts itself, so a lost or doubled one changes the result.
 // Usage: switching SECONDS [conditional]
 #include <cuda_runtime.h>
+#include <execinfo.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -89,7 +92,19 @@ void work(double seconds, Count *total, cudaGraphExec_t loop) {
   if (found != expected) fprintf(stderr, "the total is %llu and not %llu\n", found, expected), _Exit(1);
 }
 
+// A rare crash must say whose it is: ours, CUPTI's or the driver's.
+void print_stack_at_a_crash() {
+  static void *frames[64];
+  // The first backtrace loads the unwinder, which a signal handler must not do.
+  backtrace(frames, 1);
+  struct sigaction action = {};
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int number) { backtrace_symbols_fd(frames, backtrace(frames, 64), STDERR_FILENO), raise(number); };
+  for (int number : {SIGSEGV, SIGBUS, SIGABRT}) sigaction(number, &action, nullptr);
+}
+
 int main(int count, char **arguments) {
+  print_stack_at_a_crash();
   Count *totals[THREADS];
   for (auto &total : totals) CHECK(cudaMalloc(&total, 3 * sizeof(Count)));
   // For one thread only: with one for each, this program fails on driver 580 even untraced.

@@ -96,6 +96,17 @@ SCENARIO(conditional_graphs_side_by_side) {
   on_threads(2, replay_conditional_graph);
 }
 
+static void churn_or_replay_conditional_graph(int number) {
+  if (number > 1) return churn(number);
+  Graph *graph = conditional_graph();
+  for (int round = 0; round < 6; round++) replay_often(graph);
+}
+
+SCENARIO(graph_churn_beside_a_conditional_graph) {
+  start();
+  on_threads(5, churn_or_replay_conditional_graph);
+}
+
 SCENARIO(replays_then_reset) {
   start();
   for (int round = 0; round < 3; round++) {

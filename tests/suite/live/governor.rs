@@ -56,6 +56,15 @@ fn a_conditional_graphs_kernels_are_marked_as_estimated() {
 }
 
 #[test]
+fn other_counts_stay_exact_beside_a_conditional_graph() {
+    for cuda in [Cuda::V13_0, Cuda::V13_5] {
+        let outcome = restless_on(cuda, "graph_churn_beside_a_conditional_graph").trace();
+        let launches = outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+        assert_eq!((launches["first"], launches["plain"]), (14_400.0, 4801.0), "{cuda:?}");
+    }
+}
+
+#[test]
 fn counts_are_estimates_once_a_graph_may_be_launched_from_the_device() {
     for outcome in restless("device_launched_graph") {
         let coverage = outcome.summary().coverage;
