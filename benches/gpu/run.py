@@ -75,7 +75,7 @@ def parse_options() -> argparse.Namespace:
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
     add("--memory-seconds", type=float, default=8, help="of work, for all variants together")
-    add("--profile-seconds", type=float, default=6, help="of each workload, for all variants together")
+    add("--profile-seconds", type=float, default=12, help="of each workload, for all variants together")
     add("--profile-workloads", type=some_of(WORKLOADS), default=PROFILED, help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
@@ -181,7 +181,7 @@ class Run:
     def profile(self) -> None:
         for workload in (name for name in self.options.profile_workloads if name in self.step_seconds):
             step = self.step_seconds[workload]
-            workers = [w for w in self.able(workload) if w.variant.every == 1 and w.variant.tracer != "none"]
+            workers = [w for w in self.able(workload) if w.variant.tracer in ("null", "ours", "torch")]
             measure.warm_up(workers, workload, step, self.options.warm_up_seconds)
             steps = max(1, round(measure.PROFILED_TURN_SECONDS / step))
             result = measure.profiles(workers, workload, steps, self.options.profile_seconds)
