@@ -3,7 +3,7 @@
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
-use super::library::{Cupti, VERSION_13, VERSION_13_1};
+use super::library::{Cupti, VERSION_13_1, VERSION_13_UPDATE_1};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
 use crate::settings::{ApiCalls, PcSampling, SourceSettings};
@@ -59,8 +59,8 @@ impl Catalog {
             let is_traced = kind.is_some() || settings.api_calls == ApiCalls::All || matches!(role, Role::Profiler(_));
             let is_gated = is_driver
                 && match cupti.version {
-                    ..VERSION_13 => may_hold_locks(name),
-                    VERSION_13..VERSION_13_1 => false,
+                    ..VERSION_13_UPDATE_1 => may_hold_locks(name),
+                    VERSION_13_UPDATE_1..VERSION_13_1 => false,
                     _ => {
                         kind == Some(CallKind::Kernel) || name.contains("Async") && kind.is_some() || role != Role::None
                     }

@@ -15,7 +15,7 @@ use super::abi;
 use super::callbacks::Hooks;
 use super::error::SourceError;
 use super::health::{self, Health};
-use super::library::VERSION_13;
+use super::library::{VERSION_13, VERSION_13_UPDATE_1};
 use super::profiler::activity;
 
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
@@ -193,9 +193,9 @@ impl Rules {
             self.has_refused = true;
             return Ok(());
         }
-        // Before 13.0, switching off deadlocks with a launch on another thread, and waits for the GPU to be idle.
+        // Before 13.0 Update 1, switching off can deadlock with another thread's launch, or wait for an idle GPU.
         let mut closed = None;
-        if hooks.cupti.version < VERSION_13 {
+        if hooks.cupti.version < VERSION_13_UPDATE_1 {
             closed = gate::close(on && PINS.load(Acquire) > 0).filter(|_| on || idle::wait(hooks, self.is_allowed));
             if closed.is_none() {
                 let (wasted, backoff) = (began.elapsed(), if on { BACKOFF_WHEN_OFF } else { BACKOFF });

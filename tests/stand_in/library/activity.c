@@ -129,7 +129,8 @@ static int set_kind(uint32_t kind, bool on) {
   if (kind != KERNEL && kind != MEMCPY && kind != PEER_MEMCPY && kind != MEMSET && kind != MEMORY) return INVALID_KIND;
   if (kind == KERNEL && !on && kind_is_enabled[KERNEL]) {
     if (switches_owed > 0) switches_owed--;
-    if (CUPTI_VERSION < 130000) wait_as_cupti_12_does();
+    /* NVIDIA's notes have the deadlock until 13.0 Update 1. */
+    if (CUPTI_VERSION < 130001) wait_as_cupti_12_does();
   }
   if (on && kind == KERNEL && is_sampling()) return NOT_COMPATIBLE;
   kernel_enables += on && kind == KERNEL;

@@ -25,7 +25,7 @@ Context *context_of(int device) {
   static atomic_bool exists[DEVICES];
   if (!exists[device] && !atomic_exchange(&exists[device], true)) {
     Context *before = current_context;
-    if (CUPTI_VERSION == 130001 && kind_is_enabled[KERNEL]) switches_owed = 2;
+    if (CUPTI_VERSION / 100 == 1300 && kind_is_enabled[KERNEL]) switches_owed = 2;
     current_context = &contexts[device];
     announce_resource(CONTEXT_CREATED, NULL);
     current_context = before;

@@ -17,8 +17,8 @@ fn restless(scenario: &str) -> impl Iterator<Item = Outcome> {
 #[test]
 fn counts_and_bytes_stay_exact_while_four_threads_capture_update_and_destroy_graphs() {
     for cuda in Cuda::RELEASES {
-        // With CUPTI 12, the wait after a switch that was given up can outlast the program. Every run must be exact.
-        let tries = if cuda == Cuda::V12_8 { 30 } else { 1 };
+        // Behind the gate, the wait after a switch that was given up can outlast the program. Every run must be exact.
+        let tries = if cuda.deadlocks_at_a_switch() { 30 } else { 1 };
         let has_switched_often = (0..tries).map(|_| churn_and_check(cuda)).any(|outcome| {
             let coverage = outcome.summary().coverage;
             coverage.costs.switches > 100 && coverage.counted > 0 && coverage.estimated > 0
@@ -31,9 +31,9 @@ fn churn_and_check(cuda: Cuda) -> Outcome {
     let outcome = restless_on(cuda, "graph_churn").trace();
     let (metrics, coverage) = (&outcome.metrics, outcome.summary().coverage);
     let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
-    // With CUPTI 12, a thread that loses its core in the driver keeps the records off, and some graphs unknown.
+    // Behind the gate, a thread that loses its core in the driver keeps the records off, and some graphs unknown.
     let mut anomalies = outcome.anomalies();
-    let unknown = anomalies.pop_if(|(anomaly, _)| *anomaly == Anomaly::UncountedReplay && cuda == Cuda::V12_8);
+    let unknown = anomalies.pop_if(|(anomaly, _)| *anomaly == Anomaly::UncountedReplay && cuda.deadlocks_at_a_switch());
     let replays = 4800.0 - unknown.map_or(0, |(_, replays)| replays.min(2400)) as f64;
     assert_eq!(launches, counts(&[("first", 3.0 * replays), ("plain", 4801.0)]), "{cuda:?}, {coverage:?}");
     let bytes = metrics.by("gpu.memcpy.io", "gpu.memcpy.direction");
@@ -91,7 +91,7 @@ fn replays_are_timed_by_events_that_do_not_outlive_their_context() {
 }
 
 #[test]
-fn cupti_12_is_not_switched_off_while_a_kernel_may_be_waiting_for_the_host() {
+fn an_older_cupti_is_not_switched_off_while_a_kernel_may_be_waiting_for_the_host() {
     for outcome in restless("launches_beside_an_endless_kernel") {
         assert_eq!(outcome.metrics.total("gpu.kernel.launches"), 202.0);
     }

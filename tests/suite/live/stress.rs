@@ -11,7 +11,8 @@ const AT_ONCE: usize = 4;
 fn survives(seed: u64) -> bool {
     let run = || {
         let program = Program::scenario("stress").env("STRESS_SEED", seed.to_string());
-        let program = program.on(Cuda::RELEASES[seed as usize % 3]).set("mode", ["full", "auto"][seed as usize % 2]);
+        let cuda = Cuda::RELEASES[seed as usize / 4 % Cuda::RELEASES.len()];
+        let program = program.on(cuda).set("mode", ["full", "auto"][seed as usize % 2]);
         // These runs are too short for `auto` to switch the records by itself.
         let program = if seed % 4 == 3 { program.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1") } else { program };
         let program = program.set("pc_sampling", ["off", "off", "off", "on", "armed"][seed as usize % 5]);

@@ -11,6 +11,8 @@ use std::sync::LazyLock;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cuda {
     V12_8,
+    /// Before Update 1.
+    V13_0_0,
     V13_0,
     V13_5,
     WithoutCupti,
@@ -18,7 +20,11 @@ pub enum Cuda {
 }
 
 impl Cuda {
-    pub const RELEASES: [Self; 3] = [Self::V12_8, Self::V13_0, Self::V13_5];
+    pub const RELEASES: [Self; 4] = [Self::V12_8, Self::V13_0_0, Self::V13_0, Self::V13_5];
+
+    pub fn deadlocks_at_a_switch(self) -> bool {
+        matches!(self, Self::V12_8 | Self::V13_0_0)
+    }
 
     /// For `LD_LIBRARY_PATH`.
     pub fn folder(self) -> PathBuf {
@@ -87,7 +93,8 @@ fn build(folder: &Path) {
         let files = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "c"));
         succeed(cc().current_dir(folder).args(["-o", output]).args(files).args(flags).args(["-pthread", "-ldl"]));
     };
-    for (cuda, version, major) in [(Cuda::V12_8, 26, 12), (Cuda::V13_0, 130_001, 13), (Cuda::V13_5, 130_501, 13)] {
+    let versions = [(26, 12), (130_000, 13), (130_001, 13), (130_501, 13)];
+    for (cuda, (version, major)) in Cuda::RELEASES.into_iter().zip(versions) {
         let release = folder.join(format!("{cuda:?}"));
         fs::create_dir(&release).unwrap();
         let flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", &format!("-DCUPTI_VERSION={version}")];
