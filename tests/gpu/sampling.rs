@@ -8,7 +8,7 @@ use std::sync::{LazyLock, PoisonError, RwLockWriteGuard};
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::harness::{GPU, PROGRAMS, built, command, nvcc, scratch, succeed};
+use crate::harness::{GPU, PROGRAMS, built, command, nvcc, other_cuptis, scratch, succeed};
 use crate::support::pprof::folded;
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::Metrics;
@@ -104,8 +104,7 @@ fn known_stalls_are_on_top_at_their_lines_and_agree_with_nsight_compute() {
 #[test]
 fn graphs_are_sampled_streams_stay_concurrent_and_a_reset_is_survived() {
     let _alone = alone();
-    let others = std::env::var("CUPTI_OTEL_TEST_CUPTIS").expect("set it to paths of libcupti, joined by colons");
-    for library in others.split(':').chain([""]) {
+    for library in other_cuptis().iter().map(String::as_str).chain([""]) {
         let (stdout, metrics) = sample("full", &[&STALLS, "hazards"], &[("CUPTI_OTEL_CUPTI_PATH", library)]);
         assert_eq!(stdout, "concurrent\n");
         assert_eq!([top_reason(&metrics, "meet"), top_reason(&metrics, "chase")], ["barrier", "long_scoreboard"]);

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
-use crate::harness::{GPU, PROGRAMS, Traced, built, command, nvcc, scratch, succeed, under_null_client};
+use crate::harness::{GPU, PROGRAMS, Traced, built, command, nvcc, other_cuptis, scratch, succeed, under_null_client};
 use crate::support::telemetry::SpanExt;
 use crate::support::tour;
 
@@ -34,8 +34,7 @@ fn a_program_built_with_nvcc() {
 
 #[test]
 fn the_same_program_with_other_releases_of_cupti() {
-    let libraries = env::var("CUPTI_OTEL_TEST_CUPTIS").expect("set it to paths of libcupti, joined by colons");
-    for library in libraries.split(':') {
+    for library in &other_cuptis() {
         let traced = matches_the_null_client(&[("CUPTI_OTEL_CUPTI_PATH", library)], &[&TOUR]);
         assert!(traced.stderr.contains(&format!("using {library}")));
         tour::check(&traced.spans, &traced.metrics);

@@ -93,8 +93,9 @@ fn build(folder: &Path) {
         let files = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "c"));
         succeed(cc().current_dir(folder).args(["-o", output]).args(files).args(flags).args(["-pthread", "-ldl"]));
     };
-    let versions = [(26, 12), (130_000, 13), (130_001, 13), (130_501, 13)];
-    for (cuda, (version, major)) in Cuda::RELEASES.into_iter().zip(versions) {
+    for (cuda, version, major) in
+        [(Cuda::V12_8, 26, 12), (Cuda::V13_0_0, 130_000, 13), (Cuda::V13_0, 130_001, 13), (Cuda::V13_5, 130_501, 13)]
+    {
         let release = folder.join(format!("{cuda:?}"));
         fs::create_dir(&release).unwrap();
         let flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", &format!("-DCUPTI_VERSION={version}")];
