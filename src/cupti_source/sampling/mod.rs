@@ -78,6 +78,8 @@ pub struct Sampling {
     /// The highest number there is, once the sampler has ended.
     answered: AtomicU64,
     stands_aside: AtomicU32,
+    /// Whoever it stands aside for has kept a thread waiting in vain.
+    is_aside_overdue: AtomicBool,
     must_end: AtomicBool,
     waited_at_exit: OnceLock<Duration>,
     is_stuck: AtomicBool,
@@ -108,6 +110,7 @@ impl Sampling {
             asked: 0.into(),
             answered: 0.into(),
             stands_aside: 0.into(),
+            is_aside_overdue: false.into(),
             must_end: false.into(),
             waited_at_exit: OnceLock::new(),
             is_stuck: false.into(),
@@ -156,6 +159,15 @@ impl Sampling {
         let is_answered = self.ask();
         if !self.is_stuck.load(SeqCst) && !gate::hold_until(is_answered) && !self.is_stuck.swap(true, SeqCst) {
             log::warn("PC sampling did not answer in time, so the program runs on and some samples may have no kernel");
+        }
+    }
+
+    /// Sampling cannot come on before then, and a kernel that first runs without it is never named.
+    fn wait_for_records_to_switch(&self) {
+        let has_ended = || self.stands_aside.load(SeqCst) == 0;
+        let is_late = !self.is_aside_overdue.load(SeqCst) && !gate::hold_until(has_ended);
+        if is_late && !self.is_aside_overdue.swap(true, SeqCst) {
+            log::warn("CUPTI is slow to switch records, so the program runs on and some PC samples may have no kernel");
         }
     }
 
@@ -234,7 +246,10 @@ impl Sampling {
         self.captures.note_new_kernel();
         self.has_new_kernel.store(true, SeqCst);
         if is_new_context || !self.is_ready.load(SeqCst) {
-            gate::step_out(|| self.ask_and_wait());
+            gate::step_out(|| {
+                self.wait_for_records_to_switch();
+                self.ask_and_wait();
+            });
         }
         self.has_loaded.store(false, Relaxed);
         seen.fetch_or(bit, Relaxed);
@@ -296,7 +311,9 @@ pub fn stand_aside(hooks: &Hooks, longest: Duration) -> Option<Aside<'_>> {
 
 impl Drop for Aside<'_> {
     fn drop(&mut self) {
-        self.0.stands_aside.fetch_sub(1, SeqCst);
+        if self.0.stands_aside.fetch_sub(1, SeqCst) == 1 {
+            self.0.is_aside_overdue.store(false, SeqCst);
+        }
         self.0.wake();
     }
 }

@@ -124,6 +124,43 @@ SCENARIO(pause_on_a_busy_gpu) {
   OK(cudaDeviceSynchronize());
 }
 
+/* Returns with the records half switched off, and sampling standing aside for that. */
+static void pause_slowly(void) {
+  launch("before", 1);
+  stand_in_hang("cuptiActivityDisable");
+  cupti_otel_pause();
+  while (is_traced() && !stand_in_has_hung()) usleep(1000);
+}
+
+static void *end_the_hang_soon(void *unused) {
+  usleep(200000);
+  stand_in_hang(NULL);
+  return unused;
+}
+
+SCENARIO(new_kernel_during_a_switch) {
+  Kernel *late = stand_in_kernel("late", MICROSECOND);
+  pthread_t thread;
+  pause_slowly();
+  OK(pthread_create(&thread, NULL, end_the_hang_soon, NULL));
+  run(late, 1);
+  OK(pthread_join(thread, NULL));
+  cupti_otel_resume();
+  launch("after", 1);
+  run(late, 3);
+  OK(cudaDeviceSynchronize());
+}
+
+/* If each were held, the test would run out of time. */
+SCENARIO(new_kernels_during_a_stuck_switch) {
+  pause_slowly();
+  for (int count = 0; count < 100; count++) launch("paused", 1);
+  stand_in_hang(NULL);
+  cupti_otel_resume();
+  launch("after", 1);
+  OK(cudaDeviceSynchronize());
+}
+
 SCENARIO(exit_with_sampler_stuck) {
   launch("add", 3);
   OK(cudaDeviceSynchronize());

@@ -173,6 +173,18 @@ fn pauses_forks_and_exits_are_traced_as_without_it() {
 }
 
 #[test]
+fn a_kernel_that_first_runs_while_the_records_are_switched_is_named() {
+    let outcome = sampled("new_kernel_during_a_switch").trace();
+    assert_eq!(by_kernel(&outcome), counts(&[("after", 10.0), ("before", 10.0), ("late", 30.0)]));
+}
+
+#[test]
+fn a_stuck_switch_holds_up_one_new_kernel_and_is_told() {
+    let outcome = sampled("new_kernels_during_a_stuck_switch").start().finish().said_once("may have no kernel");
+    assert_eq!(by_kernel(&outcome), counts(&[("after", 10.0), ("before", 10.0)]));
+}
+
+#[test]
 fn a_refusal_gives_its_cause_and_remedy_once_and_tracing_goes_on() {
     let runs = [
         (("STAND_IN_SAMPLING_ERROR", "35"), "no_permission", "NVreg_RestrictProfilingToAdminUsers=0"),
