@@ -32,8 +32,9 @@ PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 PROFILED = "eager,graph-synced,generate,train,train-plain"
 PHASES = "train,eager,graph-synced,graph-queued,train"
 SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
+# A turn ends with a wait, so one of queued graphs must be long enough for its hundred replays.
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
-TURN_SECONDS = "0.015,train=0.3,train-plain=0.3"
+TURN_SECONDS = "0.015,graph-queued=0.05,train=0.3,train-plain=0.3"
 ROOT = HERE.parent.parent
 
 
