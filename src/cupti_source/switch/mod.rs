@@ -34,7 +34,7 @@ const LONGEST_SWITCH: Duration = Duration::from_secs(1);
 
 static STATE: AtomicU32 = AtomicU32::new(0);
 static RULES: Mutex<Rules> =
-    Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: [None; 2] });
+    Mutex::new(Rules { is_allowed: false, is_frozen: false, has_refused: false, retry_at: [None; 3] });
 /// Kernel records are on, and for us alone. Unlike `STATE`, it outlasts a hand-over at which they could not go off.
 static HAS_OWN_KERNELS: AtomicBool = AtomicBool::new(false);
 /// Launches under way that must not lose their records.
@@ -74,8 +74,26 @@ struct Rules {
     is_allowed: bool,
     is_frozen: bool,
     has_refused: bool,
-    /// For switching off, and on.
-    retry_at: [Option<Instant>; 2],
+    /// For each `Wish`.
+    retry_at: [Option<Instant>; 3],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wish {
+    Off,
+    On,
+    /// For a launch that cannot be counted without its records. It waits longer, so another's failure says nothing of it.
+    OnUrgently,
+}
+
+impl Wish {
+    fn to_be(on: bool) -> Self {
+        match on {
+            false => Self::Off,
+            true if PINS.load(Acquire) == 0 => Self::On,
+            true => Self::OnUrgently,
+        }
+    }
 }
 
 fn rules() -> MutexGuard<'static, Rules> {
@@ -85,7 +103,7 @@ fn rules() -> MutexGuard<'static, Rules> {
 /// For the control thread. Before CUPTI 13 records may stay on for now, and `settle` tries again.
 pub fn allow(hooks: &Hooks, is_allowed: bool) -> Result<(), SourceError> {
     let mut rules = rules();
-    (rules.is_allowed, rules.retry_at) = (is_allowed, [None; 2]);
+    (rules.is_allowed, rules.retry_at) = (is_allowed, [None; 3]);
     rules.set(hooks, is_allowed)
 }
 
@@ -175,9 +193,13 @@ pub fn take_costs() -> (u64, u64) {
 }
 
 impl Rules {
+    fn is_put_off(&self, wish: Wish, now: Instant) -> bool {
+        self.retry_at[wish as usize].is_some_and(|at| now < at)
+    }
+
     fn steer(&mut self, hooks: &Hooks, on: bool) {
         let (began, before) = (Instant::now(), State::now());
-        if self.is_allowed && before.is_on() != on && self.retry_at[usize::from(on)].is_none_or(|at| at <= began) {
+        if self.is_allowed && before.is_on() != on && !self.is_put_off(Wish::to_be(on), began) {
             self.set(hooks, on).unwrap_or_else(|error| health::fail(Health::Failed, error));
             SWITCHES.fetch_add((State::now() != before).into(), Relaxed);
             NANOS.fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
@@ -185,8 +207,8 @@ impl Rules {
     }
 
     fn set(&mut self, hooks: &Hooks, on: bool) -> Result<(), SourceError> {
-        let began = Instant::now();
-        if State::now().is_on() == on || self.retry_at[usize::from(on)].is_some_and(|at| began < at) {
+        let (began, wish) = (Instant::now(), Wish::to_be(on));
+        if State::now().is_on() == on || self.is_put_off(wish, began) {
             return Ok(());
         }
         if self.is_frozen {
@@ -196,10 +218,10 @@ impl Rules {
         // Before 13.0 Update 1, switching off can deadlock with another thread's launch, or wait for an idle GPU.
         let mut closed = None;
         if hooks.cupti.version < VERSION_13_UPDATE_1 {
-            closed = gate::close(on && PINS.load(Acquire) > 0).filter(|_| on || idle::wait(hooks, self.is_allowed));
+            closed = gate::close(wish == Wish::OnUrgently).filter(|_| on || idle::wait(hooks, self.is_allowed));
             if closed.is_none() {
                 let (wasted, backoff) = (began.elapsed(), if on { BACKOFF_WHEN_OFF } else { BACKOFF });
-                self.retry_at[usize::from(on)] =
+                self.retry_at[wish as usize] =
                     Some(began + if wasted > gate::LONGEST_WAIT { wasted * backoff } else { wasted * 2 });
                 return Ok(());
             }
