@@ -10,6 +10,7 @@ use super::calls::during_call;
 use super::catalog::{Catalog, Function, Role};
 use super::cuda::{Cuda, Handle};
 use super::error::CuptiError;
+use super::graph_gate;
 use super::graphs::Graphs;
 use super::health::{self, Health};
 use super::inbox::Inbox;
@@ -129,9 +130,15 @@ impl Hooks {
         // SAFETY: passed on from the callback.
         unsafe {
             if function.kind == CallKind::Kernel && self.sampling.is_none() {
-                let (kind, role) = (CallKind::Kernel, Role::None);
-                let launch =
-                    Function { kind, role, arguments: None, returns_status: true, is_traced: true, ..*function };
+                let launch = Function {
+                    kind: CallKind::Kernel,
+                    role: Role::None,
+                    arguments: None,
+                    graph_access: None,
+                    returns_status: true,
+                    is_traced: true,
+                    ..*function
+                };
                 self.take_call(callback, &launch, None, data)
             } else {
                 self.on_any_call(callback, function, data)
@@ -172,6 +179,10 @@ impl Hooks {
                 } else if function.is_gated {
                     gate::enter();
                 }
+                // The last of the gates, so that its holder waits at no other.
+                if let Some(access) = function.graph_access {
+                    graph_gate::enter(access);
+                }
                 match function.role {
                     Role::Replay { is_per_thread } if is_traced => _ = self.start_timing(is_per_thread, data),
                     Role::DestroyGraph => self.graphs.destroyed(*data.arguments.as_ref()? as Handle),
@@ -180,6 +191,9 @@ impl Hooks {
                     _ => {}
                 }
                 return None;
+            }
+            if function.graph_access.is_some() {
+                graph_gate::leave();
             }
             let code = data.result.as_ref().filter(|_| function.returns_status).map_or(0, |code| *code);
             if function.role != Role::None && !data.arguments.is_null() {

@@ -3,6 +3,7 @@
 use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
+use super::graph_gate::Access;
 use super::library::{Cupti, VERSION_13_1, VERSION_13_UPDATE_1};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
@@ -23,6 +24,7 @@ pub struct Function {
     pub is_traced: bool,
     pub is_gated: bool,
     pub role: Role,
+    pub graph_access: Option<Access>,
 }
 
 /// What a function does that we must keep track of. All but the first two are found at the driver's level.
@@ -75,6 +77,7 @@ impl Catalog {
                 is_traced,
                 is_gated,
                 role,
+                graph_access: graph_access(role, name),
             })
         };
         let domain = |domain| {
@@ -149,6 +152,15 @@ fn role(is_driver: bool, full: &str) -> Role {
             Role::DestroyContext
         }
         _ => Role::None,
+    }
+}
+
+fn graph_access(role: Role, name: &str) -> Option<Access> {
+    match role {
+        Role::Instantiate => Some(Access::Write),
+        Role::Replay { .. } | Role::ChangeGraph => Some(Access::Read),
+        _ if name == "cuGraphUpload" => Some(Access::Read),
+        _ => None,
     }
 }
 

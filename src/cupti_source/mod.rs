@@ -21,6 +21,7 @@ pub mod error;
 mod event_clock;
 pub mod faults;
 mod foreign_context;
+mod graph_gate;
 mod graphs;
 pub mod health;
 mod inbox;

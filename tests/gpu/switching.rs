@@ -1,20 +1,30 @@
 //! Switching the records under a program that does all that it can to be hurt by that.
 
 use std::fs;
+use std::process::Command;
 use std::sync::LazyLock;
 
 use cupti_otel::internal::summary::{FOLDER_VARIABLE, Summary};
 
 use crate::harness::{GPU, PROGRAMS, SCRATCH, built, command, nvcc, other_cuptis, succeed};
+use crate::support::receiver::Receiver;
+use crate::support::telemetry::Metrics;
 
 static SWITCHING: LazyLock<String> = LazyLock::new(|| nvcc("switching", &[&format!("{PROGRAMS}/switching.cu")]));
+
+fn restless(program: &str, library: Option<&str>, receiver: &Receiver) -> Command {
+    let mut command = command(&[program]);
+    command.env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env("CUPTI_OTEL_ENDPOINT", receiver.url());
+    command.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1").envs(library.map(|path| ("CUPTI_OTEL_CUPTI_PATH", path)));
+    command
+}
 
 /// The program checks its own result. Returns what we made of it.
 fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
     let folder = tempfile::tempdir_in(SCRATCH.path()).unwrap();
-    let mut command = command(&[&SWITCHING]);
-    command.args(arguments).env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env(FOLDER_VARIABLE, folder.path());
-    command.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1").envs(library.map(|path| ("CUPTI_OTEL_CUPTI_PATH", path)));
+    let receiver = Receiver::start();
+    let mut command = restless(&SWITCHING, library, &receiver);
+    command.args(arguments).env(FOLDER_VARIABLE, folder.path());
     let stdout = String::from_utf8(succeed(&mut command).stdout).unwrap();
     let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
     let summary: Summary = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
@@ -37,5 +47,20 @@ fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
             }
         }
         assert!(switches >= 10_000, "{library:?}: {switches}");
+    }
+}
+
+/// With no gate, CUPTI 13.0 crashes in some runs only, so there are many.
+#[test]
+fn graphs_are_instantiated_on_four_threads_while_two_replay() {
+    let _shared = GPU.read();
+    let program = nvcc("instantiating", &[&format!("{PROGRAMS}/instantiating.cu")]);
+    for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None; 15]) {
+        for mode in ["auto", "full"] {
+            let receiver = Receiver::start();
+            succeed(restless(&program, library, &receiver).env("CUPTI_OTEL_MODE", mode));
+            let replays = Metrics::new(&receiver.metric_requests()).total("gpu.kernel.launches");
+            assert!(replays > 20.0, "{library:?}: only {replays} replays came between the instantiations");
+        }
     }
 }

@@ -84,6 +84,9 @@ int cudaProfilerStop(void);
 
 /* Its last node then runs only in every second replay. */
 void stand_in_make_conditional(Graph *graph);
+/* From now on each instantiation takes this long, and aborts if another graph call overlaps it. */
+void stand_in_slow_down_instantiation(uint64_t nanos);
+int stand_in_is_instantiating(void);
 int cuGraphExecUpdate_v2(Graph *executable, Graph *graph, void *outcome);
 int cuGraphExecDestroy(Graph *executable);
 

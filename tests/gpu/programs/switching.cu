@@ -1,22 +1,20 @@
-// Four threads that capture, instantiate, update, replay and destroy graphs, and in between launch plain kernels and
-// perhaps a graph with a conditional node. Each kernel counts itself, so a lost or doubled one changes the result.
+// Four threads that capture, instantiate, update, replay and destroy graphs, and in between launch plain kernels. A fifth
+// may replay a graph with a conditional node. Each kernel counts itself, so a lost or doubled one changes the result.
 // Usage: switching SECONDS [conditional]
 #include <cuda_runtime.h>
-#include <execinfo.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
-#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 #include <vector>
 
-#define CHECK(call) \
-  if (cudaError_t error = call) fprintf(stderr, "%s: %s\n", #call, cudaGetErrorName(error)), _Exit(1)
+#include "failing.cuh"
 
 using Count = unsigned long long;
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
 
 __global__ void node(Count *total, int amount) { *total += amount; }
 __global__ void plain(Count *total) { *total += 1; }
@@ -55,13 +53,28 @@ cudaGraphExec_t conditional(Count *total) {
   return executable;
 }
 
-void work(double seconds, Count *total, cudaGraphExec_t loop) {
-  cudaStream_t stream;
-  Count expected = 0, found;
-  CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  CHECK(cudaMemsetAsync(total, 0, sizeof *total, stream));
-  auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
-  for (int round = 0; std::chrono::steady_clock::now() < end; round++) {
+void check_total(cudaStream_t stream, Count *total, Count expected) {
+  Count found;
+  CHECK(cudaMemcpyAsync(&found, total, sizeof found, cudaMemcpyDeviceToHost, stream));
+  CHECK(cudaStreamSynchronize(stream));
+  if (found != expected) fprintf(stderr, "the total is %llu and not %llu\n", found, expected), _Exit(1);
+}
+
+// On a stream of its own. Among graphs that are updated and destroyed, driver 580 fails it now and then, even untraced.
+void repeat(Time end, cudaStream_t stream, Count *total, cudaGraphExec_t loop) {
+  Count expected = 0;
+  for (int round = 0; Clock::now() < end; round++) {
+    if (round % 4 == 1) CHECK(cudaStreamSynchronize(stream));
+    plain<<<1, 1, 0, stream>>>(total);
+    CHECK(cudaGraphLaunch(loop, stream));
+    expected += 4, plains++, loops += 3;
+  }
+  check_total(stream, total, expected);
+}
+
+void churn(Time end, cudaStream_t stream, Count *total) {
+  Count expected = 0;
+  for (int round = 0; Clock::now() < end; round++) {
     int kernels = 3 + round % 7, amount = 1;
     cudaGraph_t graph = capture(stream, total, kernels, amount);
     cudaGraphExec_t executable;
@@ -76,10 +89,6 @@ void work(double seconds, Count *total, cudaGraphExec_t loop) {
       if (replay % 4 == 1) CHECK(cudaStreamSynchronize(stream));
       plain<<<1, 1, 0, stream>>>(total);
       expected++, plains++;
-      if (loop && replay % 4 == 2) {
-        CHECK(cudaGraphLaunch(loop, stream));
-        loops += 4 - expected % 4, expected += 4 - expected % 4;
-      }
       CHECK(cudaGraphLaunch(executable, stream));
       expected += kernels * amount, nodes += kernels;
     }
@@ -87,31 +96,23 @@ void work(double seconds, Count *total, cudaGraphExec_t loop) {
     CHECK(cudaGraphExecDestroy(executable));
     CHECK(cudaGraphDestroy(graph));
   }
-  CHECK(cudaMemcpyAsync(&found, total, sizeof found, cudaMemcpyDeviceToHost, stream));
-  CHECK(cudaStreamSynchronize(stream));
-  if (found != expected) fprintf(stderr, "the total is %llu and not %llu\n", found, expected), _Exit(1);
-}
-
-// A rare crash must say whose it is: ours, CUPTI's or the driver's.
-void print_stack_at_a_crash() {
-  static void *frames[64];
-  // The first backtrace loads the unwinder, which a signal handler must not do.
-  backtrace(frames, 1);
-  struct sigaction action = {};
-  action.sa_flags = SA_RESETHAND;
-  action.sa_handler = [](int number) { backtrace_symbols_fd(frames, backtrace(frames, 64), STDERR_FILENO), raise(number); };
-  for (int number : {SIGSEGV, SIGBUS, SIGABRT}) sigaction(number, &action, nullptr);
+  check_total(stream, total, expected);
 }
 
 int main(int count, char **arguments) {
   print_stack_at_a_crash();
-  Count *totals[THREADS];
-  for (auto &total : totals) CHECK(cudaMalloc(&total, 3 * sizeof(Count)));
-  // For one thread only: with one for each, this program fails on driver 580 even untraced.
-  cudaGraphExec_t loop = count > 2 ? conditional(totals[0]) : nullptr;
+  Count *totals[THREADS + 1];
+  cudaStream_t streams[THREADS + 1];
+  for (int index = 0; index <= THREADS; index++) {
+    CHECK(cudaMalloc(&totals[index], 3 * sizeof(Count)));
+    CHECK(cudaStreamCreateWithFlags(&streams[index], cudaStreamNonBlocking));
+    CHECK(cudaMemsetAsync(totals[index], 0, sizeof(Count), streams[index]));
+  }
+  cudaGraphExec_t loop = count > 2 ? conditional(totals[THREADS]) : nullptr;
+  Time end = Clock::now() + std::chrono::milliseconds(long(1000 * atof(arguments[1])));
   std::vector<std::thread> threads;
-  for (int index = 0; index < THREADS; index++)
-    threads.emplace_back(work, atof(arguments[1]), totals[index], index == 0 ? loop : nullptr);
+  for (int index = 0; index < THREADS; index++) threads.emplace_back(churn, end, streams[index], totals[index]);
+  if (loop) threads.emplace_back(repeat, end, streams[THREADS], totals[THREADS], loop);
   for (auto &thread : threads) thread.join();
   printf("node=%ld plain=%ld loop_body=%ld\n", nodes.load(), plains.load(), loops.load());
 }

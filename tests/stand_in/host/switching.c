@@ -49,6 +49,55 @@ SCENARIO(graph_churn) {
   on_threads(4, churn);
 }
 
+static void instantiate_and_use(int number) {
+  (void)number;
+  char *memory;
+  Stream *stream;
+  OK(cudaMalloc((void **)&memory, 16) || cudaStreamCreate(&stream));
+  Graph *graph = capture(stream, first, memory), *executable;
+  for (int round = 0; round < 10; round++) {
+    OK(cudaGraphInstantiate(&executable, graph, 0));
+    OK(cuGraphExecUpdate_v2(executable, graph, NULL));
+    OK(cudaGraphLaunch(executable, stream));
+  }
+  OK(cudaStreamSynchronize(stream));
+}
+
+SCENARIO(instantiations_side_by_side) {
+  start();
+  stand_in_slow_down_instantiation(200 * MICROSECOND);
+  on_threads(3, instantiate_and_use);
+  cupti_otel_pause();
+  on_threads(3, instantiate_and_use);
+}
+
+static Graph *short_lived, *captured;
+
+/* The plain launches ask for a window, and give up on the other thread's call. The replay must not. */
+static void instantiate_or_launch(int number) {
+  static _Atomic int is_over;
+  if (number == 1) {
+    OK(cudaGraphInstantiate(&captured, captured, 0));
+    is_over = 1;
+    return;
+  }
+  while (!stand_in_is_instantiating() && !is_over) usleep(100);
+  for (int count = 0; count < 32; count++) OK(stand_in_launch(plain));
+  OK(cudaGraphLaunch(short_lived, NULL) || cuGraphExecDestroy(short_lived));
+}
+
+SCENARIO(new_graph_after_a_switch_was_put_off) {
+  char *memory;
+  Stream *stream;
+  start();
+  OK(cudaMalloc((void **)&memory, 16) || cudaStreamCreate(&stream));
+  short_lived = capture_graph(), captured = capture(stream, first, memory);
+  while (stand_in_records_kernels()) OK(stand_in_launch(plain) || cudaDeviceSynchronize());
+  stand_in_slow_down_instantiation(30 * MILLISECOND);
+  on_threads(2, instantiate_or_launch);
+  OK(cudaDeviceSynchronize());
+}
+
 static void replay_often(Graph *graph) {
   for (int replay = 0; replay < 200; replay++) OK(cudaGraphLaunch(graph, NULL));
   OK(cudaDeviceSynchronize());

@@ -31,7 +31,9 @@ static const char *const names[DOMAINS][IDS] = {
 atomic_bool is_forked;
 _Thread_local uint32_t correlation;
 static _Thread_local int depth;
-static atomic_int launches_under_way;
+static atomic_int launches_under_way, graph_calls_under_way;
+static _Atomic uint64_t instantiation_nanos;
+static atomic_bool is_instantiating;
 static _Atomic uint32_t next_correlation = 1;
 static _Atomic Callback subscriber;
 static void *user_data;
@@ -77,6 +79,23 @@ void launch_conditional_graph_as_cupti_13_5_does(void) {
   if (launches_under_way > 1) misuse("launching a conditional graph deadlocks with a launch on another thread");
 }
 
+static bool uses_graph_table(const Call *call) {
+  const char *name = names[call->domain][call->id];
+  return call->domain == DRIVER && strstr(name, "cuGraph") && !strstr(name, "Destroy");
+}
+
+void stand_in_slow_down_instantiation(uint64_t nanos) { instantiation_nanos = nanos; }
+
+int stand_in_is_instantiating(void) { return is_instantiating; }
+
+void write_graph_table_as_cupti_does(void) {
+  if (!instantiation_nanos) return;
+  is_instantiating = true;
+  usleep(instantiation_nanos / 1000);
+  if (subscriber && graph_calls_under_way > 1) misuse("instantiating a graph crashes beside another thread's graph call");
+  is_instantiating = false;
+}
+
 int enter(const Call *call) {
   static pthread_once_t started = PTHREAD_ONCE_INIT;
   pthread_once(&started, start_driver);
@@ -84,12 +103,14 @@ int enter(const Call *call) {
   deliver_call(call, ENTER, NULL);
   launches_and_waits_under_way += launches_or_waits(call);
   launches_under_way += launches(call);
+  graph_calls_under_way += uses_graph_table(call);
   return is_forked ? NOT_INITIALIZED : 0;
 }
 
 int leave(const Call *call, int result) {
   launches_and_waits_under_way -= launches_or_waits(call);
   launches_under_way -= launches(call);
+  graph_calls_under_way -= uses_graph_table(call);
   deliver_call(call, EXIT, &result);
   depth--;
   return result;

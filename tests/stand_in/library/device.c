@@ -170,6 +170,7 @@ int end_capture(Stream *stream, Graph **graph) {
 }
 
 int instantiate(Graph **executable, Graph *graph, uint64_t flags) {
+  write_graph_table_as_cupti_does();
   *executable = memcpy(malloc(sizeof *graph), graph, sizeof *graph);
   (*executable)->id = ++last_graph;
   (*executable)->flags = flags;

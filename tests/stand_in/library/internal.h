@@ -63,6 +63,7 @@ int enter(const Call *call);
 int leave(const Call *call, int result);
 void announce_resource(uint32_t id, const void *descriptor);
 void launch_conditional_graph_as_cupti_13_5_does(void);
+void write_graph_table_as_cupti_does(void);
 
 /* Runs `body` between the call's two callbacks. Each argument fills a word, as in CUPTI's parameter structs. */
 #define LAUNCH_CALL(domain, name, symbol, body, ...) ({ \

@@ -45,6 +45,22 @@ fn churn_and_check(cuda: Cuda) -> Outcome {
 }
 
 #[test]
+fn a_graph_is_instantiated_while_no_other_is_in_use_even_during_a_pause() {
+    for (cuda, mode) in Cuda::RELEASES.into_iter().flat_map(|cuda| [(cuda, "auto"), (cuda, "full")]) {
+        let outcome = Program::scenario("instantiations_side_by_side").on(cuda).set("mode", mode).trace();
+        let launches = outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+        assert_eq!((outcome.stdout.as_str(), launches["first"]), ("done\n", 90.0), "{cuda:?}, {mode}");
+    }
+}
+
+#[test]
+fn a_new_graph_is_counted_though_a_windows_switch_was_just_put_off() {
+    // A run in which the other thread loses its core for longer than any launch may wait proves nothing.
+    let mut outcomes = (0..3).map(|_| restless_on(Cuda::V12_8, "new_graph_after_a_switch_was_put_off").trace());
+    assert!(outcomes.any(|it| it.metrics.by("gpu.kernel.launches", "gpu.kernel.name").get("node") == Some(&2.0)));
+}
+
+#[test]
 fn a_conditional_graphs_kernels_are_marked_as_estimated() {
     for outcome in restless("conditional_graph") {
         let coverage = outcome.summary().coverage;
