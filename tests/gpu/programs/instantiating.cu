@@ -6,7 +6,7 @@
 
 #include "failing.cuh"
 
-constexpr int MAKERS = 4, REPLAYERS = 2, GRAPHS = 48, PAIRS = 48;
+constexpr int MAKERS = 4, REPLAYERS = 2, GRAPHS = 8, PAIRS = 400;
 std::atomic<int> ready, finished;
 
 __global__ void count(int *total) { ++*total; }
@@ -39,10 +39,9 @@ void wait_for_all() {
 }
 
 void make(Lane lane) {
-  cudaGraph_t graph = lane.capture();
   cudaGraphExec_t executable;
   wait_for_all();
-  for (int index = 0; index < GRAPHS; index++) CHECK(cudaGraphInstantiate(&executable, graph, 0));
+  for (int index = 0; index < GRAPHS; index++) CHECK(cudaGraphInstantiate(&executable, lane.capture(), 0));
   finished++;
 }
 
