@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -123,6 +125,13 @@ class Worker:
     def resident_mib(self) -> float | None:
         pages = self.read("statm").split()
         return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20 if pages and self.is_alive else None
+
+    def resident_mib_by_mapping(self) -> dict[str, float]:
+        """`[heap]` is the launching thread's. Other threads' heaps, such as ours, are anonymous."""
+        sizes: defaultdict[str, float] = defaultdict(float)
+        for name, kib in re.findall(r"^\w+-\w+ \S+ \S+ \S+ \d+ *(.*)\n(?:.*\n)*?Rss: +(\d+)", self.read("smaps"), re.M):
+            sizes[name.rpartition("/")[2] or "anonymous"] += int(kib) / 1024
+        return dict(sizes)
 
 
 def in_parallel(action: Callable[[Worker], object], workers: Iterable[Worker]) -> None:

@@ -61,7 +61,8 @@ def turns(workers: list[Worker], workload: str, steps: int, seconds: float) -> J
                 times[worker.name][number] = took
                 worker.settle()
     resident = {worker.name: worker.resident_mib() for worker in workers}
-    return {"steps_a_turn": steps, "seconds": times, "resident_mib": resident}
+    mappings = {worker.name: worker.resident_mib_by_mapping() for worker in workers if worker.is_alive}
+    return {"steps_a_turn": steps, "seconds": times, "resident_mib": resident, "mappings": mappings}
 
 
 def profiles(workers: list[Worker], workload: str, steps: int, seconds: float) -> Json:

@@ -50,6 +50,21 @@ def memory(result: Json) -> str:
     return table("Resident MiB (over null-recording)", ["", "Early", "After ten times as long"], rows)
 
 
+def mappings(turns: Json) -> str:
+    """Where `auto` and `full` hold more than the recording client, after each workload's turns."""
+
+    def row(workload: str, name: str) -> list[object]:
+        own, floor = (turns[workload]["mappings"].get(it, {}) for it in (name, "null-recording"))
+        added = {mapping: own.get(mapping, 0) - floor.get(mapping, 0) for mapping in own | floor}
+        large = sorted((mapping for mapping in added if abs(added[mapping]) >= 1), key=lambda it: -added[it])
+        return [workload, name, ", ".join(f"`{mapping}` {added[mapping]:+.0f}" for mapping in large)]
+
+    rows = (
+        row(workload, name) for workload in turns for name in ("auto", "full") if name in turns[workload]["mappings"]
+    )
+    return table("Resident MiB by mapping (over null-recording)", ["After", "", ""], rows)
+
+
 def start_up(result: Json) -> str:
     def cells(name: str, until: str) -> list[str]:
         added = stats.difference(result[name][until], result.get("null-recording", {}).get(until, {}))

@@ -171,6 +171,7 @@ class Run:
                 self.results["turns"][workload] = result
                 self.save(workload)
                 self.show(report.turns(workload, result))
+        self.show(report.mappings(self.results["turns"]))
         for worker in self.timed:
             if worker.variant.tracer == "ours" and worker.is_alive:
                 received = self.results["received"][worker.name] = self.sink.received(worker.name)["bytes"]

@@ -1,5 +1,6 @@
 // Samples the stack of one thread on a timer. It needs neither perf nor privileges, which a GPU container rarely has.
 #include <execinfo.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,10 +14,22 @@ timer_t timer;
 void **samples;
 int frames;
 volatile int room, taken;
+volatile pid_t unwinding_thread;
+sigjmp_buf before_unwinding;
+struct sigaction programs_action;
+
+// While a C++ exception lands, the stack is not as its tables say, and the unwinder may crash. That sample is lost.
+void survive(int) {
+  if (unwinding_thread == gettid()) siglongjmp(before_unwinding, 1);
+  sigaction(SIGSEGV, &programs_action, nullptr);
+}
 
 void take(int) {
   void *stack[HANDLER_FRAMES + MOST_FRAMES] = {};
+  if (sigsetjmp(before_unwinding, 1)) return void(unwinding_thread = 0);
+  unwinding_thread = gettid();
   backtrace(stack, HANDLER_FRAMES + frames);
+  unwinding_thread = 0;
   if (taken < room) std::copy_n(stack + HANDLER_FRAMES, frames, samples + frames * taken), taken = taken + 1;
 }
 
@@ -28,6 +41,8 @@ extern "C" int start_sampling(void **into, int most_samples, int depth, long per
   backtrace(into, 1);
   samples = into, room = most_samples, frames = std::min(depth, MOST_FRAMES), taken = 0;
   struct sigaction action = {};
+  action.sa_handler = survive;
+  sigaction(SIGSEGV, &action, &programs_action);
   action.sa_handler = take, action.sa_flags = SA_RESTART;
   sigevent event = {};
   event.sigev_notify = SIGEV_THREAD_ID, event.sigev_signo = SIGPROF, event._sigev_un._tid = gettid();
@@ -39,5 +54,6 @@ extern "C" int start_sampling(void **into, int most_samples, int depth, long per
 // Returns the number of samples.
 extern "C" int stop_sampling() {
   timer_delete(timer);
+  sigaction(SIGSEGV, &programs_action, nullptr);
   return taken;
 }

@@ -14,6 +14,7 @@ TRAINING = ("train", "train-plain")
 DECODE = ("eager", "graph-synced", "graph-queued")
 # Resident memory wanders by this much with no leak.
 SAME_MIB = 4
+MOST_MIB = 64
 
 
 def percent(estimate: Estimate | None) -> str:
@@ -77,6 +78,16 @@ def accuracy_targets(phase: Json, before: Json | None) -> Iterator[Row]:
         yield exact(f"detail, {workload}", "1 whole step a second", f"{rate:.1f}", rate >= 1)
 
 
+def memory_after_turns(turns: Json) -> Iterator[Row]:
+    resident = [result["resident_mib"] for result in turns.values()]
+    for name in ("auto", "full"):
+        if added := [
+            mib[name] - mib["null-recording"] for mib in resident if mib.get(name) and mib.get("null-recording")
+        ]:
+            target = f"{MOST_MIB} MiB over null-recording after each workload"
+            yield exact(f"memory, {name}", target, f"{max(added):+.0f} MiB at most", max(added) <= MOST_MIB)
+
+
 def judge(results: Json) -> Iterator[Row]:
     for workload, turns in results["turns"].items():
         yield from time_targets(workload, turns["seconds"])
@@ -89,9 +100,10 @@ def judge(results: Json) -> Iterator[Row]:
     for name in ("auto", "full"):
         if name in memory and "null-recording" in memory:
             early, late = (ours - floor for ours, floor in zip(memory[name], memory["null-recording"]))
-            target = f"64 MiB over null-recording, and within {SAME_MIB} MiB after ten times as long"
-            is_met = max(early, late) <= 64 and late - early <= SAME_MIB
+            target = f"{MOST_MIB} MiB over null-recording, and within {SAME_MIB} MiB after ten times as long"
+            is_met = max(early, late) <= MOST_MIB and late - early <= SAME_MIB
             yield exact(f"memory, {name}", target, f"{early:+.0f} then {late:+.0f} MiB", is_met)
+    yield from memory_after_turns(results["turns"])
     if "auto" in start_up and "null-recording" in start_up:
         added = stats.difference(start_up["auto"]["first_kernel"], start_up["null-recording"]["first_kernel"])
         yield from bounded("start-up, auto", "50 ms over null-recording", added, 0.05, milliseconds)

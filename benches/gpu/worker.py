@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import functools
 import gc
 import importlib
@@ -80,6 +81,7 @@ class Bench:
 
 
 def main(address: str) -> None:
+    faulthandler.enable()
     # Not stdin and stdout, which Nsight Systems does not pass through as they are.
     connection = Client(address)
     connection.send(os.getpid())

@@ -66,6 +66,17 @@ def test_training_must_be_measured_whole_unless_it_follows_decoding():
     assert not list(targets.accuracy_targets(train, {"workload": "eager"}))
 
 
+def test_memory_is_judged_after_the_worst_workload():
+    turns = {mib: {"resident_mib": {"auto": 100 + mib, "full": None, "null-recording": 100}} for mib in (30, 70, 50)}
+    assert [row[2:] for row in targets.memory_after_turns(turns)] == [("+70 MiB at most", "MISSED")]
+
+
+def test_the_stack_sampler_survives_exceptions(tmp_path):
+    sources = [HERE / "throwing.cpp", HERE.parent / "stack_sampler.cpp"]
+    subprocess.run(["c++", "-O2", *sources, "-o", tmp_path / "throwing"], check=True)
+    assert int(subprocess.check_output([tmp_path / "throwing"], timeout=60)) > 100
+
+
 def test_a_step_is_whole_only_with_every_kernel():
     launches = [[5, 9], [10, 2], [15, 1], [20, 2], [30, 3], [40, 3]]
     assert accuracy.whole_steps([10, 20, 30, 40], launches, kernels=9) == 2
@@ -107,6 +118,8 @@ def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
     samples = results["profiles"]["eager"]["auto"]["owners"]
     assert samples[owners.PROGRAM] > samples[owners.DRIVER] > 0
     assert list(results["memory"]) == ["auto"]
+    mappings, resident = (results["turns"]["eager"][key]["auto"] for key in ("mappings", "resident_mib"))
+    assert mappings["anonymous"] > 8 and sum(mappings.values()) == pytest.approx(resident, rel=0.1)
     eager, train, both = results["accuracy"]
     assert eager["launches"] == [2 * eager["steps"]] * 2
     assert both["launches"] == [2 * (eager["steps"] + train["steps"])] * 2
