@@ -53,14 +53,17 @@ def memory(result: Json) -> str:
 def mappings(turns: Json) -> str:
     """Where `auto` and `full` hold more than the recording client, after each workload's turns."""
 
-    def row(workload: str, name: str) -> list[object]:
-        own, floor = (turns[workload]["mappings"].get(it, {}) for it in (name, "null-recording"))
+    def describe(own: dict[str, float], floor: dict[str, float]) -> str:
         added = {mapping: own.get(mapping, 0) - floor.get(mapping, 0) for mapping in own | floor}
         large = sorted((mapping for mapping in added if abs(added[mapping]) >= 1), key=lambda it: -added[it])
-        return [workload, name, ", ".join(f"`{mapping}` {added[mapping]:+.0f}" for mapping in large)]
+        return ", ".join(f"`{mapping}` {added[mapping]:+.0f}" for mapping in large)
 
+    held = {workload: result["mappings"] for workload, result in turns.items()}
     rows = (
-        row(workload, name) for workload in turns for name in ("auto", "full") if name in turns[workload]["mappings"]
+        [workload, name, describe(sizes[name], sizes["null-recording"])]
+        for workload, sizes in held.items()
+        for name in ("auto", "full")
+        if name in sizes and "null-recording" in sizes
     )
     return table("Resident MiB by mapping (over null-recording)", ["After", "", ""], rows)
 

@@ -11,6 +11,7 @@ import pytest
 
 import accuracy
 import owners
+import report
 import stand_in
 import stats
 import targets
@@ -69,6 +70,12 @@ def test_training_must_be_measured_whole_unless_it_follows_decoding():
 def test_memory_is_judged_after_the_worst_workload():
     turns = {mib: {"resident_mib": {"auto": 100 + mib, "full": None, "null-recording": 100}} for mib in (30, 70, 50)}
     assert [row[2:] for row in targets.memory_after_turns(turns)] == [("+70 MiB at most", "MISSED")]
+
+
+def test_mappings_are_shown_only_against_the_recording_client():
+    auto, floor = {"[heap]": 30, "anonymous": 50, "libc": 2}, {"[heap]": 25, "anonymous": 10, "libc": 2}
+    turns = {"eager": {"mappings": {"auto": auto, "null-recording": floor}}, "storm": {"mappings": {"auto": auto}}}
+    assert report.mappings(turns).splitlines()[4:] == ["| eager | auto | `anonymous` +40, `[heap]` +5 |"]
 
 
 def test_the_stack_sampler_survives_exceptions(tmp_path):
