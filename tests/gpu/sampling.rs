@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::harness::{GPU, PROGRAMS, built, command, nvcc, other_cuptis, scratch, succeed};
-use crate::support::pprof::folded;
+use crate::support::pprof::{folded, shows_above};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::Metrics;
 
@@ -179,6 +179,9 @@ fn overheads_around_ten_profiles(batch: &str) -> [f64; 2] {
         let (joined, all) = (joined.map(|(_, samples)| samples).sum::<i64>(), stacks.values().sum::<i64>());
         println!("{joined} of {all} samples are under the Python function");
         assert!(joined > all / 2, "{}", String::from_utf8_lossy(&printed));
+        let kernels = Metrics::new(&receiver.metric_requests()).by("gpu.kernel.launches", "gpu.kernel.name");
+        let is_shown = |kernel: &String| shows_above(output.as_ref(), "answer_request", kernel);
+        assert!(kernels.keys().any(is_shown), "pprof shows none of {kernels:?} under the Python function");
     }
     let measured =
         || Metrics::new(&receiver.metric_requests()).by("cupti_otel.launches", "cupti_otel.basis")["measured"];

@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 
 use super::{line, sampled};
 use crate::support::port::Port;
-use crate::support::pprof::folded;
+use crate::support::pprof::{folded, shows_above};
 use crate::support::stand_in::{Cuda, clean_command, source, succeed};
 use crate::support::traced::{COMMAND, Program, Running};
 use crate::support::{terminal, wait_until};
@@ -55,6 +55,11 @@ impl Server {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         (String::from_utf8(output.stdout).unwrap(), folded(&fs::read(self.folder.path().join("gpu.pb.gz")).unwrap()))
     }
+}
+
+fn own_python() -> String {
+    let found = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
+    String::from_utf8(found.unwrap().stdout).unwrap()
 }
 
 fn request(pid: u32, duration: &str, output: &Path) -> Command {
@@ -232,8 +237,7 @@ fn the_fixed_call_gives_samples_under_a_tree_for_each_thread() {
 /// `CUPTI_OTEL_TEST_PYTHONS` may name interpreters of other releases, joined by colons.
 #[test]
 fn python_frames_stand_above_the_kernel() {
-    let found = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
-    let pythons = std::env::var("CUPTI_OTEL_TEST_PYTHONS").unwrap_or(String::from_utf8(found.unwrap().stdout).unwrap());
+    let pythons = std::env::var("CUPTI_OTEL_TEST_PYTHONS").unwrap_or(own_python());
     for python in pythons.trim().split(':') {
         let words = [OsString::from(python), source("tests/stand_in/host/launcher.py").into()];
         let program = Program::new(words).set("pc_sampling", "on").env("STAND_IN_CUBIN", super::cubin("sm90"));
@@ -251,6 +255,18 @@ fn python_frames_stand_above_the_kernel() {
         );
         server.running.finish().silent();
     }
+}
+
+#[test]
+#[ignore = "needs pprof on PATH"]
+fn the_real_pprof_shows_a_python_function_above_the_kernel() {
+    let words = [OsString::from(own_python().trim()), source("tests/stand_in/host/launcher.py").into()];
+    let server =
+        Server::start(Program::new(words).set("pc_sampling", "on").env("STAND_IN_CUBIN", super::cubin("sm90")));
+    server.profile("2s");
+    let file = server.folder.path().join("gpu.pb.gz");
+    assert!(shows_above(&file, "often", "chase") && !shows_above(&file, "chase", "often"));
+    server.running.finish().silent();
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::path::Path;
+use std::process::Command;
 
 use cupti_otel::internal::profile::pprof::Profile;
 use prost::Message;
@@ -25,4 +27,15 @@ pub fn folded(file: &[u8]) -> BTreeMap<String, i64> {
         *stacks.entry(format!("{} {reason}", stack.join(";"))).or_default() += sample.values[0];
     }
     stacks
+}
+
+/// Whether the real `pprof` shows a stack in which this function stands above a frame that starts with `kernel`.
+pub fn shows_above(file: &Path, function: &str, kernel: &str) -> bool {
+    let output = Command::new("pprof").arg("-traces").arg(file).output().expect("pprof must be on PATH");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // It prints each stack innermost first, between rules, with the count in front of its first frame.
+    String::from_utf8(output.stdout).unwrap().split("-----------+").any(|stack| {
+        let mut words = stack.split_whitespace();
+        words.any(|word| word.starts_with(kernel)) && words.any(|word| word == function)
+    })
 }
