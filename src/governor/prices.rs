@@ -17,6 +17,8 @@ const ATTACHED_NODE: f64 = 200.0;
 const LAUNCH_ON_DEVICE: f64 = 1000.0;
 const NODE_ON_DEVICE: f64 = 350.0;
 const EVENT_PAIR: f64 = 3200.0;
+/// On the host: recording the first of the pair, which holds up the replay.
+const FIRST_EVENT: f64 = 2500.0;
 /// A recorded call takes longer, and also leaves the program's caches colder.
 const INDIRECT_COSTS: f64 = 1.5;
 /// Work that starts this soon after its launch found the GPU waiting.
@@ -140,10 +142,15 @@ impl Prices {
                 callbacks,
                 attachment: ATTACHED_NODE * felt * nodes,
                 records: (self.node.nanos * felt + NODE_ON_DEVICE) * nodes,
-                events: EVENT_PAIR,
+                events: self.events(),
                 device_nanos: self.op_nanos * nodes,
             },
         }
+    }
+
+    #[inline]
+    fn events(&self) -> f64 {
+        EVENT_PAIR + FIRST_EVENT * self.exposure
     }
 
     /// Of switching the records on and off once.
@@ -167,7 +174,7 @@ impl Prices {
     #[inline]
     pub fn learn_from_op(&mut self, op: &Op) -> f64 {
         if op.work == Work::Graph {
-            return EVENT_PAIR;
+            return self.events();
         }
         self.op_durations.add(op.nanos() as f64, 1.0);
         let (correlation, launched, size) = &mut self.watched[slot(op.correlation)];
