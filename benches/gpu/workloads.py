@@ -8,6 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -69,14 +70,20 @@ def decode() -> Step:
     return step
 
 
-@functools.cache
-def replay() -> Step:
+def capture() -> Step:
     synced(decode())()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         decode()()
     step: Step = graph.replay
     return step
+
+
+@functools.cache
+def replay() -> Step:
+    """Under other tools, CUPTI 13.0 leaks on the thread that made a graph. That would flatter us beside them."""
+    with ThreadPoolExecutor() as another_thread:
+        return another_thread.submit(capture).result()
 
 
 def graph_queued() -> Step:

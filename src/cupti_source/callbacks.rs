@@ -15,6 +15,7 @@ use super::graphs::Graphs;
 use super::health::{self, Health};
 use super::inbox::Inbox;
 use super::kernels::Kernels;
+use super::launch_leak::LaunchLeak;
 use super::library::{Cupti, VERSION_13_1};
 use super::pacer::Pacer;
 use super::profiler::{activity, subscription};
@@ -48,6 +49,7 @@ pub struct Hooks {
     /// Of the modules that we have been told of.
     pub module_bytes: AtomicU64,
     pub graphs: Graphs,
+    pub launch_leak: LaunchLeak,
     pub timer: ReplayTimer,
     pub catalog: Catalog,
     pub buffers: Buffers,
@@ -194,6 +196,7 @@ impl Hooks {
             }
             if function.graph_access.is_some() {
                 graph_gate::leave();
+                self.launch_leak.after_graph_call();
             }
             let code = data.result.as_ref().filter(|_| function.returns_status).map_or(0, |code| *code);
             if function.role != Role::None && !data.arguments.is_null() {

@@ -16,6 +16,7 @@ const VERSION_12: u32 = 18;
 pub const VERSION_13: u32 = 130_000;
 pub const VERSION_13_UPDATE_1: u32 = 130_001;
 pub const VERSION_13_1: u32 = 130_100;
+pub const VERSION_13_4: u32 = 130_400;
 
 /// Opens a library for good: unloading libcupti crashes, and we keep pointers into it.
 pub fn open(path: &Path) -> Result<Library, String> {

@@ -26,8 +26,10 @@ mod graphs;
 pub mod health;
 mod inbox;
 mod kernels;
+mod launch_leak;
 mod leaving;
 pub mod library;
+mod loaded;
 pub mod locate;
 pub mod names;
 pub mod nvtx;
@@ -58,6 +60,7 @@ use self::error::SourceError;
 use self::graphs::Graphs;
 use self::health::Health;
 use self::inbox::{Inbox, NAMES};
+use self::launch_leak::LaunchLeak;
 use self::pacer::Pacer;
 use self::sampling::Sampling;
 use crate::event::{DeviceId, Event, SourceState, Time};
@@ -104,7 +107,7 @@ impl Attachment {
         let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
         let (kernels, waits, module_bytes, timer) = Default::default();
         let (graphs, devices) = (Graphs::new(cupti.version >= library::VERSION_13), [const { AtomicU64::new(0) }; 64]);
-        let sampling = Sampling::new(settings);
+        let (sampling, launch_leak) = (Sampling::new(settings), LaunchLeak::of(&cupti));
         let hooks = Hooks {
             cupti,
             cuda,
@@ -114,6 +117,7 @@ impl Attachment {
             waits,
             module_bytes,
             graphs,
+            launch_leak,
             timer,
             catalog,
             buffers,
@@ -214,6 +218,7 @@ impl Source {
     fn give(&mut self, take: &mut impl FnMut(Event)) {
         Inbox::get().collect(&mut self.posted);
         NAMES.take_fresh().into_iter().for_each(&mut *take);
+        self.hooks.into_iter().for_each(|hooks| hooks.launch_leak.watch(&self.posted));
         for event in self.posted.drain(..).chain(self.decoded.drain(..)) {
             self.sleep = BUSY_SLEEP;
             match &event {

@@ -263,3 +263,20 @@ fn replay_thirty_million_kernels(mode: &str) -> Metrics {
     assert!(peak(&tenths[5..], 0) <= peak(&tenths[..5], 0) + 16 && peak(&tenths[5..], 1) <= peak(&tenths[..5], 1));
     run.metrics
 }
+
+/// With any other client, CUPTI 13.0 to 13.3 take 32 bytes for each.
+#[test]
+fn launches_after_a_graph_leak_nothing_on_each_release() {
+    let _alone = GPU.write();
+    let program = nvcc("launches_after_graphs", &[&format!("{PROGRAMS}/launches_after_graphs.cu")]);
+    for library in other_cuptis().into_iter().map(Some).chain([None]) {
+        let (receiver, mut command) = (Receiver::start(), command(&[&program]));
+        command.env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env("CUPTI_OTEL_ENDPOINT", receiver.url());
+        let output = succeed(command.envs(library.as_ref().map(|path| ("CUPTI_OTEL_CUPTI_PATH", path))));
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        println!("{library:?}: {stdout:?}");
+        let is_flat = |line: &&str| line.split_once('=').unwrap().1.parse::<f64>().unwrap() < 16.0;
+        assert_eq!((stdout.lines().filter(is_flat).count(), stderr.as_str()), (3, ""), "{library:?}");
+        assert_eq!(Metrics::new(&receiver.metric_requests()).total("gpu.kernel.launches"), 800_010.0);
+    }
+}

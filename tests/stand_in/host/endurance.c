@@ -38,3 +38,14 @@ SCENARIO(steady_launches) {
     fflush(progress);
   } while (!poll(&input, 1, 10));
 }
+
+static void storm(void) {
+  for (int lap = 0; lap < 14; lap++) launch("add", 20000), OK(cudaDeviceSynchronize()), flush();
+}
+
+SCENARIO(storm_with_no_graph) { storm(); }
+
+SCENARIO(storm_after_a_graph) {
+  capture_graph();
+  storm();
+}
