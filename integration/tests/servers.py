@@ -1,5 +1,6 @@
 """Starts real servers from PATH on free loopback ports, with the project's own configurations."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -40,8 +41,12 @@ def load(path):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    """It stays bound but not listening, so that a server can have it and nobody else is given it."""
+    reserved = socket.socket()
+    atexit.register(reserved.close)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def wait_until(what, condition):
