@@ -10,6 +10,7 @@ use super::library::{Cupti, Functions, VERSION_13, VERSION_13_4};
 use super::loaded::Module;
 use crate::event::{CallKind, Event};
 use crate::guest::log;
+use crate::text::hex;
 
 /// Each such build for x86-64 on PyPI: its id, where in it the key of threads' state is, and where in that the flag is.
 const BUILDS: [(&str, usize, usize); 9] = [
@@ -83,7 +84,7 @@ impl Flag {
         let modules = Module::all();
         let cupti = modules.iter().find(|module| module.protection(functions.cuptiGetVersion as usize).is_some())?;
         // SAFETY: libcupti stays loaded.
-        let id: String = unsafe { cupti.build_id() }?.iter().map(|byte| format!("{byte:02x}")).collect();
+        let id = hex(unsafe { cupti.build_id() }?);
         let (_, key, offset) = BUILDS.into_iter().find(|build| build.0 == id)?;
         cupti.protection(cupti.base + key).filter(|rights| rights & libc::PROT_WRITE != 0)?;
         // SAFETY: an aligned integer in the data of this very build.

@@ -46,6 +46,14 @@ pub fn command(words: &[&str]) -> Command {
     command
 }
 
+/// With our library injected, and with this libcupti or else the toolkit's.
+pub fn injected(program: &str, library: Option<&str>, receiver: &Receiver) -> Command {
+    let mut command = command(&[program]);
+    command.env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env("CUPTI_OTEL_ENDPOINT", receiver.url());
+    command.envs(library.map(|path| ("CUPTI_OTEL_CUPTI_PATH", path)));
+    command
+}
+
 #[track_caller]
 pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap();

@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use serde_json::Value;
 
-use crate::harness::{GPU, PROGRAMS, built, command, nvcc, other_cuptis, scratch, succeed};
+use crate::harness::{GPU, PROGRAMS, built, command, injected, nvcc, other_cuptis, scratch, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::{Metrics, SpanExt, Spans};
 
@@ -270,9 +270,8 @@ fn launches_after_a_graph_leak_nothing_on_each_release() {
     let _alone = GPU.write();
     let program = nvcc("launches_after_graphs", &[&format!("{PROGRAMS}/launches_after_graphs.cu")]);
     for library in other_cuptis().into_iter().map(Some).chain([None]) {
-        let (receiver, mut command) = (Receiver::start(), command(&[&program]));
-        command.env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env("CUPTI_OTEL_ENDPOINT", receiver.url());
-        let output = succeed(command.envs(library.as_ref().map(|path| ("CUPTI_OTEL_CUPTI_PATH", path))));
+        let receiver = Receiver::start();
+        let output = succeed(&mut injected(&program, library.as_deref(), &receiver));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         println!("{library:?}: {stdout:?}");
         let is_flat = |line: &&str| line.split_once('=').unwrap().1.parse::<f64>().unwrap() < 16.0;

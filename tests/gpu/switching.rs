@@ -6,16 +6,15 @@ use std::sync::LazyLock;
 
 use cupti_otel::internal::summary::{FOLDER_VARIABLE, Summary};
 
-use crate::harness::{GPU, PROGRAMS, SCRATCH, built, command, nvcc, other_cuptis, succeed};
+use crate::harness::{GPU, PROGRAMS, SCRATCH, injected, nvcc, other_cuptis, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::Metrics;
 
 static SWITCHING: LazyLock<String> = LazyLock::new(|| nvcc("switching", &[&format!("{PROGRAMS}/switching.cu")]));
 
 fn restless(program: &str, library: Option<&str>, receiver: &Receiver) -> Command {
-    let mut command = command(&[program]);
-    command.env("CUDA_INJECTION64_PATH", built("libcupti_otel.so")).env("CUPTI_OTEL_ENDPOINT", receiver.url());
-    command.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1").envs(library.map(|path| ("CUPTI_OTEL_CUPTI_PATH", path)));
+    let mut command = injected(program, library, receiver);
+    command.env("CUPTI_OTEL_INTERNAL_RESTLESS", "1");
     command
 }
 
