@@ -81,7 +81,7 @@ def capture() -> Step:
 
 @functools.cache
 def replay() -> Step:
-    """Under other tools, CUPTI 13.0 leaks on the thread that made a graph. That would flatter us beside them."""
+    """CUPTI 13.0 leaks on the thread that made a graph, which would add to the other workloads' times and memory."""
     with ThreadPoolExecutor() as another_thread:
         return another_thread.submit(capture).result()
 

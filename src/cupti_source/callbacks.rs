@@ -49,7 +49,8 @@ pub struct Hooks {
     /// Of the modules that we have been told of.
     pub module_bytes: AtomicU64,
     pub graphs: Graphs,
-    pub launch_leak: LaunchLeak,
+    /// `None` in the releases that do not have it.
+    pub launch_leak: Option<LaunchLeak>,
     pub timer: ReplayTimer,
     pub catalog: Catalog,
     pub buffers: Buffers,
@@ -196,7 +197,6 @@ impl Hooks {
             }
             if function.graph_access.is_some() {
                 graph_gate::leave();
-                self.launch_leak.after_graph_call();
             }
             let code = data.result.as_ref().filter(|_| function.returns_status).map_or(0, |code| *code);
             if function.role != Role::None && !data.arguments.is_null() {
@@ -232,6 +232,7 @@ impl Hooks {
             match role {
                 Role::Replay { is_per_thread } => _ = self.finish_timing(is_per_thread, code, data),
                 Role::Instantiate if code == 0 => {
+                    self.launch_leak.iter().for_each(LaunchLeak::begins);
                     let is_unrun = self.sampling.as_ref().is_some_and(|it| it.captures.take_may_hold_new_kernel());
                     self.graphs.instantiated(
                         self.cuda.as_ref(),

@@ -5,9 +5,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, slice};
 
 use libc::Elf64_Phdr;
-use object::NativeEndian;
-use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
-use object::read::elf::NoteIterator;
 
 use super::foreign_context::walk;
 
@@ -58,19 +55,6 @@ impl Module {
         let rights = [(libc::PF_R, libc::PROT_READ), (libc::PF_W, libc::PROT_WRITE), (libc::PF_X, libc::PROT_EXEC)];
         let loaded = rights.iter().filter(|right| flags & right.0 != 0).map(|right| right.1).sum();
         Some(if segment(libc::PT_GNU_RELRO).is_some_and(is_sealed) { libc::PROT_READ } else { loaded })
-    }
-
-    /// What the linker named this exact build. The module must be loaded.
-    pub unsafe fn build_id(&self) -> Option<&[u8]> {
-        self.headers.iter().filter(|header| header.p_type == libc::PT_NOTE).find_map(|header| {
-            let start = self.base + header.p_vaddr as usize;
-            self.protection(start)?;
-            // SAFETY: the segment is mapped.
-            let bytes = unsafe { slice::from_raw_parts(start as *const u8, header.p_memsz as usize) };
-            let notes = NoteIterator::<FileHeader64<_>>::new(NativeEndian, header.p_align, bytes).ok()?;
-            let id = notes.flatten().find(|it| it.name() == ELF_NOTE_GNU && it.n_type(NativeEndian) == NT_GNU_BUILD_ID);
-            Some(id?.desc())
-        })
     }
 
     /// # Safety

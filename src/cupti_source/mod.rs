@@ -26,7 +26,7 @@ mod graphs;
 pub mod health;
 mod inbox;
 mod kernels;
-mod launch_leak;
+pub mod launch_leak;
 mod leaving;
 pub mod library;
 mod loaded;
@@ -107,7 +107,7 @@ impl Attachment {
         let (cuda, pacer) = (cuda.ok(), settings.overhead_budget.map(|_| Pacer::new(environment)));
         let (kernels, waits, module_bytes, timer) = Default::default();
         let (graphs, devices) = (Graphs::new(cupti.version >= library::VERSION_13), [const { AtomicU64::new(0) }; 64]);
-        let (sampling, launch_leak) = (Sampling::new(settings), LaunchLeak::of(&cupti));
+        let (sampling, launch_leak) = (Sampling::new(settings), LaunchLeak::of(cupti.version));
         let hooks = Hooks {
             cupti,
             cuda,
@@ -218,7 +218,7 @@ impl Source {
     fn give(&mut self, take: &mut impl FnMut(Event)) {
         Inbox::get().collect(&mut self.posted);
         NAMES.take_fresh().into_iter().for_each(&mut *take);
-        self.hooks.into_iter().for_each(|hooks| hooks.launch_leak.watch(&self.posted));
+        self.hooks.iter().flat_map(|hooks| &hooks.launch_leak).for_each(|leak| leak.watch(&self.posted));
         for event in self.posted.drain(..).chain(self.decoded.drain(..)) {
             self.sleep = BUSY_SLEEP;
             match &event {

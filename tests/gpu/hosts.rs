@@ -264,18 +264,17 @@ fn replay_thirty_million_kernels(mode: &str) -> Metrics {
     run.metrics
 }
 
-/// With any other client, CUPTI 13.0 to 13.3 take 32 bytes for each.
 #[test]
-fn launches_after_a_graph_leak_nothing_on_each_release() {
+fn the_warning_comes_in_just_the_releases_that_leak_and_a_graph_made_on_another_thread_leaks_in_none() {
     let _alone = GPU.write();
     let program = nvcc("launches_after_graphs", &[&format!("{PROGRAMS}/launches_after_graphs.cu")]);
     for library in other_cuptis().into_iter().map(Some).chain([None]) {
         let receiver = Receiver::start();
         let output = succeed(&mut injected(&program, library.as_deref(), &receiver));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        println!("{library:?}: {stdout:?}");
-        let is_flat = |line: &&str| line.split_once('=').unwrap().1.parse::<f64>().unwrap() < 16.0;
-        assert_eq!((stdout.lines().filter(is_flat).count(), stderr.as_str()), (3, ""), "{library:?}");
-        assert_eq!(Metrics::new(&receiver.metric_requests()).total("gpu.kernel.launches"), 800_010.0);
+        println!("{library:?}: {stdout:?} {stderr:?}");
+        let leaks: Vec<bool> = stdout.lines().map(|bytes| bytes.parse::<f64>().unwrap() > 24.0).collect();
+        assert_eq!(leaks, [false, stderr.contains("leaks 32 bytes")], "{library:?}");
+        assert_eq!(Metrics::new(&receiver.metric_requests()).total("gpu.kernel.launches"), 840_020.0);
     }
 }

@@ -8,6 +8,7 @@ use super::finding::Finding;
 use super::probe::{LibcuptiFacts, Probe};
 use crate::c_api::INJECTION_VARIABLE;
 use crate::cupti_source::error::SourceError;
+use crate::cupti_source::launch_leak;
 use crate::cupti_source::library::VERSION_13;
 use crate::cupti_source::locate::{self, Reason};
 
@@ -42,6 +43,9 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
             Finding::failed("loading libcupti would bring a program down", NAME_ANOTHER)
                 .with(for_native.map(Seen::describe))
         }
+        (Some(copy), _) if picked.iter().any(|copy| copy.describe_leak().is_some()) => {
+            Finding::warning(copy.describe(), launch_leak::REMEDY)
+        }
         (Some(copy), _) => Finding::ok(copy.describe()),
         _ if for_python.is_some() => Finding::warning(
             "only Python programs would find a libcupti",
@@ -50,7 +54,8 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
         (None, Some(unusable)) => return (unusable_copies(unusable, &native, &in_python), Vec::new()),
         (None, None) => Finding::from_error(SourceError::NoCupti, NAME_ANOTHER),
     };
-    let finding = finding.with(python_line).with(others(&picked, &native, &in_python));
+    let leaks = picked.iter().filter_map(|copy| copy.describe_leak());
+    let finding = finding.with(python_line).with(leaks).with(others(&picked, &native, &in_python));
     (finding, picked.iter().map(|copy| copy.path.clone()).collect())
 }
 
@@ -111,6 +116,11 @@ impl Seen {
     fn is_same_file(&self, other: &Self) -> bool {
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         real(&self.path) == real(&other.path)
+    }
+
+    fn describe_leak(&self) -> Option<String> {
+        let leaks = self.version.as_ref().is_ok_and(|version| launch_leak::VERSIONS.contains(version));
+        leaks.then(|| format!("{} {}", self.path.display(), launch_leak::FAULT))
     }
 
     fn describe(&self) -> String {

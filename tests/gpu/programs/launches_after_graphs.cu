@@ -1,11 +1,12 @@
-// After each kind of call on a graph, prints how many bytes the heap grows by for each plain launch.
+// Prints how many bytes the heap grows by for each plain launch: after another thread has made a graph, then this one.
 #include <malloc.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "failing.cuh"
 
-constexpr int ROUNDS = 5, LAUNCHES = 40000;
+constexpr int ROUNDS = 7, LAUNCHES = 40000;
 cudaStream_t stream;
 
 __global__ void count(int *total) { ++*total; }
@@ -17,7 +18,7 @@ double heap_bytes() {
 }
 
 // The median, since a tracer's own queues grow and shrink now and then.
-void measure(const char *after, int *total) {
+void measure(int *total) {
   double growth[ROUNDS];
   for (double &bytes : growth) {
     double before = heap_bytes();
@@ -25,33 +26,31 @@ void measure(const char *after, int *total) {
     bytes = (heap_bytes() - before) / LAUNCHES;
   }
   std::sort(growth, growth + ROUNDS);
-  printf("%s=%.1f\n", after, growth[ROUNDS / 2]);
+  printf("%.1f\n", growth[ROUNDS / 2]);
 }
 
-cudaGraph_t capture(int *total) {
+void make_graph(cudaGraphExec_t *executable, int *total) {
   cudaGraph_t graph;
   CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   for (int node = 0; node < 10; node++) count<<<1, 1, 0, stream>>>(total);
   CHECK(cudaStreamEndCapture(stream, &graph));
-  return graph;
+  CHECK(cudaGraphInstantiate(executable, graph, 0));
 }
 
 int main() {
-  int *totals, found[2];
+  int *total, found;
   cudaGraphExec_t executable;
-  cudaGraphExecUpdateResultInfo outcome;
   CHECK(cudaStreamCreate(&stream));
-  CHECK(cudaMalloc(&totals, sizeof found));
-  CHECK(cudaMemset(totals, 0, sizeof found));
+  CHECK(cudaMalloc(&total, sizeof found));
+  CHECK(cudaMemset(total, 0, sizeof found));
   // Until the tracer's queues have reached their size.
-  for (int launch = 0; launch < ROUNDS * LAUNCHES; launch++) count<<<1, 1, 0, stream>>>(totals);
-  CHECK(cudaGraphInstantiate(&executable, capture(totals), 0));
-  measure("instantiate", totals);
-  CHECK(cudaGraphExecUpdate(executable, capture(totals + 1), &outcome));
-  measure("update", totals);
-  CHECK(cudaGraphUpload(executable, stream));
+  for (int launch = 0; launch < ROUNDS * LAUNCHES; launch++) count<<<1, 1, 0, stream>>>(total);
+  std::thread(make_graph, &executable, total).join();
   CHECK(cudaGraphLaunch(executable, stream));
-  measure("replay", totals);
-  CHECK(cudaMemcpy(found, totals, sizeof found, cudaMemcpyDeviceToHost));
-  return found[0] != 4 * ROUNDS * LAUNCHES || found[1] != 10;
+  measure(total);
+  make_graph(&executable, total);
+  CHECK(cudaGraphLaunch(executable, stream));
+  measure(total);
+  CHECK(cudaMemcpy(&found, total, sizeof found, cudaMemcpyDeviceToHost));
+  return found != 3 * ROUNDS * LAUNCHES + 20;
 }

@@ -43,7 +43,15 @@ static void storm(void) {
   for (int lap = 0; lap < 14; lap++) launch("add", 20000), OK(cudaDeviceSynchronize()), flush();
 }
 
-SCENARIO(storm_with_no_graph) { storm(); }
+static void make_graph(int number) {
+  (void)number;
+  capture_graph();
+}
+
+SCENARIO(storm_after_another_threads_graph) {
+  on_threads(1, make_graph);
+  storm();
+}
 
 SCENARIO(storm_after_a_graph) {
   capture_graph();

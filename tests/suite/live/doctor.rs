@@ -24,7 +24,7 @@ struct Doctor {
 
 impl Doctor {
     fn new() -> Self {
-        Self::on(Cuda::V13_0, Options::default())
+        Self::on(Cuda::V13_5, Options::default())
     }
 
     fn on(cuda: Cuda, options: Options) -> Self {
@@ -151,8 +151,18 @@ fn hidden_gpus_are_blamed_on_the_variable() {
 #[test]
 fn a_chosen_libcupti_is_used_or_refused() {
     let chosen = |cuda: Cuda, status| Doctor::new().env("CUPTI_OTEL_CUPTI_PATH", cuda.folder()).report(status);
-    chosen(Cuda::V13_0, 0).has("libcupti", "ok", "named by cupti_path");
+    chosen(Cuda::V13_5, 0).has("libcupti", "ok", "named by cupti_path");
     chosen(Cuda::WithoutCupti, 1).has("libcupti", "failed", "cannot be used").has("test_kernel", "skipped", "libcupti");
+}
+
+#[test]
+fn a_libcupti_that_leaks_is_named_though_only_python_would_get_it() {
+    let report = Doctor::on(Cuda::V13_0, Options::default()).report(0);
+    report.has("libcupti", "warning", "leaks 32 bytes").has("libcupti", "warning", "13.4").has("test_kernel", "ok", "");
+    let mut doctor = Doctor::new();
+    let wheel = doctor.add_python_with(&Cuda::V13_0.folder().join("libcuda.so.1"));
+    // One stand-in cannot trace another's driver, so the test kernel fails.
+    doctor.report(1).has("libcupti", "warning", &format!("{} leaks 32 bytes", wheel.display()));
 }
 
 #[test]

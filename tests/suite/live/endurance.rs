@@ -17,12 +17,11 @@ fn memory_levels_off_over_ten_thousand_short_lived_threads() {
     }
 }
 
-/// The stand-in is no build whose leak we can stop.
 #[test]
 fn a_libcupti_that_leaks_after_a_graph_is_named_once_it_matters() {
     let run = |scenario, cuda| Program::scenario(scenario).on(cuda).set("mode", "auto").start().finish();
     run("storm_after_a_graph", Cuda::V13_0).said_once("leaks 32 bytes on each kernel launch");
-    run("storm_with_no_graph", Cuda::V13_0).silent();
+    run("storm_after_another_threads_graph", Cuda::V13_0).silent();
     for cuda in [Cuda::V12_8, Cuda::V13_5] {
         run("storm_after_a_graph", cuda).silent();
     }
