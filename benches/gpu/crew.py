@@ -26,6 +26,8 @@ LONGEST_EXIT = 5.0
 class Worker:
     def __init__(self, variant: Variant, log: Path, on_failure: Callable[[str], None]) -> None:
         self.variant, self.name, self.log, self.on_failure = variant, variant.name, log, on_failure
+        # Tells it from the same variant's process in another crew.
+        self.label = log.stem
         self.is_alive = True
         self.pid = 0
         self.process: subprocess.Popen[bytes] | None = None
@@ -33,7 +35,7 @@ class Worker:
         self.workloads: list[str] = []
 
     def start(self, tools: Tools, endpoint: str, timeout: float) -> None:
-        address = str(tools.scratch / f"{self.name}.socket")
+        address = str(tools.scratch / f"{self.label}.socket")
         command, variables = tools.launch(self.variant, [sys.executable, str(HERE / "worker.py"), address], endpoint)
         try:
             with socket.socket(socket.AF_UNIX) as listener, self.log.open("w") as log:
@@ -68,7 +70,7 @@ class Worker:
 
     def drop(self, why: str) -> None:
         self.kill()
-        self.on_failure(f"{self.name} was dropped: {why}. Its output ends: {self.output()[-600:]!r}")
+        self.on_failure(f"{self.label} was dropped: {why}. Its output ends: {self.output()[-600:]!r}")
 
     def output(self) -> str:
         return self.log.read_text(errors="replace") if self.log.exists() else ""
@@ -132,6 +134,10 @@ class Worker:
         for name, kib in re.findall(r"^\w+-\w+ \S+ \S+ \S+ \d+ *(.*)\n(?:.*\n)*?Rss: +(\d+)", self.read("smaps"), re.M):
             sizes[name.rpartition("/")[2] or "anonymous"] += int(kib) / 1024
         return dict(sizes)
+
+
+def able(workers: Iterable[Worker], workload: str) -> list[Worker]:
+    return [worker for worker in workers if worker.is_alive and workload in worker.workloads]
 
 
 def in_parallel(action: Callable[[Worker], object], workers: Iterable[Worker]) -> None:

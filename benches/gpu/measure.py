@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from crew import Worker, in_parallel
 from sink import Json, Sink
+from stats import ROUNDS_A_CREW
 from variants import TINY_PROGRAM, Tools, Variant
 
 LONGEST_TURN = 10.0
@@ -63,6 +64,11 @@ def turns(workers: list[Worker], workload: str, steps: int, seconds: float) -> J
     resident = {worker.name: worker.resident_mib() for worker in workers}
     mappings = {worker.name: worker.resident_mib_by_mapping() for worker in workers if worker.is_alive}
     return {"steps_a_turn": steps, "seconds": times, "resident_mib": resident, "mappings": mappings}
+
+
+def add_crew(result: Json, crew: int, its_turns: Json) -> None:
+    for name, times in its_turns["seconds"].items():
+        result["seconds"].setdefault(name, {}).update({crew * ROUNDS_A_CREW + n: took for n, took in times.items()})
 
 
 def profiles(workers: list[Worker], workload: str, steps: int, seconds: float) -> Json:

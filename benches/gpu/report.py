@@ -24,7 +24,7 @@ def turns(workload: str, result: Json) -> str:
     def row(name: str) -> list[object]:
         over = [percent(stats.excess(seconds[name], seconds.get(base, {}))) * (base != name) for base in BASELINES]
         cpu = f"{sum(result['cpu'][name].values()):.1%}" if name in result["cpu"] else ""
-        resident = f"{result['resident_mib'][name]:.0f}" if result["resident_mib"][name] else ""
+        resident = f"{result['resident_mib'][name]:.0f}" if result["resident_mib"].get(name) else ""
         return [name, len(seconds[name]), f"{fmean(seconds[name].values()) / steps * 1e3:.3f}", *over, cpu, resident]
 
     over = [f"Over {base}" for base in BASELINES]

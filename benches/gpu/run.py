@@ -20,8 +20,9 @@ from pathlib import Path
 import accuracy
 import measure
 import report
+import stats
 import variants
-from crew import Worker, in_parallel, reserve_core
+from crew import Worker, able, in_parallel, reserve_core
 from sink import Json, Sink
 from variants import HERE, KNOWN, Tools, Variant
 
@@ -72,6 +73,8 @@ def parse_options() -> argparse.Namespace:
     )
     add("--workloads", type=some_of(WORKLOADS), default=",".join(USUAL), help="for turns and memory")
     add("--seconds", type=workload_seconds(SECONDS), default=SECONDS, help="of turns for each workload")
+    crews = "processes for each variant, among which those turns are shared; training has no room for more than 1"
+    add("--crews", type=int, choices=[1, *stats.STUDENT], default=1, metavar="1..10", help=crews)
     add("--turn-seconds", type=workload_seconds(TURN_SECONDS), default=TURN_SECONDS, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
@@ -96,12 +99,14 @@ class Run:
         self.results |= {"memory": {}, "turns": {}, "profiles": {}, "start_up": {}, "accuracy": []}
         self.variants: list[Variant] = [KNOWN[name] for name in options.variants] + options.extra
         self.timed = self.workers(self.variants if {"turns", "memory", "profile"} & set(options.parts) else [])
+        self.other_crews = [self.workers(self.variants, f"-{n + 1}") for n in range(1, options.crews)]
+        self.all_timed = [worker for crew in [self.timed, *self.other_crews] for worker in crew]
         self.compared = self.workers([accuracy.AUTO, accuracy.FULL] if "accuracy" in options.parts else [])
         self.step_seconds: dict[str, float] = {}
         (options.out / "report.md").write_text("")
 
-    def workers(self, chosen: list[Variant]) -> list[Worker]:
-        return [Worker(variant, self.options.out / f"{variant.name}.log", self.note) for variant in chosen]
+    def workers(self, chosen: list[Variant], suffix: str = "") -> list[Worker]:
+        return [Worker(variant, self.options.out / f"{variant.name}{suffix}.log", self.note) for variant in chosen]
 
     def note(self, text: str) -> None:
         self.results["notes"].append(text)
@@ -118,23 +123,23 @@ class Run:
 
     def start(self, builds: list[subprocess.Popen[bytes]]) -> None:
         timeout = self.options.start_timeout
-        in_parallel(lambda w: w.start(self.tools, self.sink.endpoint(w.name), timeout), self.timed + self.compared)
+        in_parallel(lambda w: w.start(self.tools, self.sink.endpoint(w.label), timeout), self.all_timed + self.compared)
         # CUDA starts, and loads the null client, only when a worker is told to prepare.
         if any(build.wait() for build in builds):
             self.note("nvcc failed")
-        in_parallel(self.prepare, self.timed + self.compared[1:])
+        in_parallel(self.prepare, self.all_timed + self.compared[1:])
         # Alone, since `auto` would take the times of kernels that were preempted by other processes for its estimates.
         in_parallel(self.prepare, self.compared[:1])
         self.save("start")
 
     def prepare(self, worker: Worker) -> None:
-        wanted = self.options.workloads if worker in self.timed else self.options.accuracy_workloads
+        wanted = self.options.workloads if worker in self.all_timed else self.options.accuracy_workloads
         wanted = list(dict.fromkeys(wanted))
         worker.workloads = worker.ask(self.options.start_timeout, "prepare", wanted) or []
         if not worker.is_alive:
             return
         if missing := set(wanted) - set(worker.workloads):
-            self.note(f"{worker.name} cannot run {', '.join(missing)}: {worker.output()[-600:]!r}")
+            self.note(f"{worker.label} cannot run {', '.join(missing)}: {worker.output()[-600:]!r}")
         tracer = worker.variant.tracer
         if tracer == "torch":
             worker.ask(self.options.start_timeout, "start_profiler")
@@ -144,12 +149,9 @@ class Run:
         if worker.is_alive and not (library in worker.read("maps") and has_threads):
             worker.drop("its tracer is not running")
 
-    def able(self, workload: str) -> list[Worker]:
-        return [worker for worker in self.timed if worker.is_alive and workload in worker.workloads]
-
     def calibrate(self) -> None:
         for workload in self.options.workloads:
-            if seconds := measure.step_seconds(self.able(workload), workload):
+            if seconds := measure.step_seconds(able(self.timed, workload), workload):
                 self.step_seconds[workload] = seconds
 
     def memory(self) -> None:
@@ -162,28 +164,33 @@ class Run:
     def turns(self) -> None:
         warm_up, seconds = self.options.warm_up_seconds, self.options.thread_seconds
         for workload, step in self.step_seconds.items():
-            if workers := self.able(workload):
+            if workers := able(self.timed, workload):
                 steps = max(1, round(self.options.turn_seconds[workload] / step))
+                share = self.options.seconds[workload] / self.options.crews
                 measure.warm_up(workers, workload, step, warm_up)
-                result = measure.turns(workers, workload, steps, self.options.seconds[workload])
+                result = measure.turns(workers, workload, steps, share)
+                for number, crew in enumerate(self.other_crews, 1):
+                    if others := able(crew, workload):
+                        measure.warm_up(others, workload, step, warm_up)
+                        measure.add_crew(result, number, measure.turns(others, workload, steps, share))
                 governed = (worker for worker in workers if worker.variant.has_governor and worker.is_alive)
                 result["cpu"] = {w.name: measure.our_threads(w, workload, step, warm_up, seconds) for w in governed}
                 self.results["turns"][workload] = result
                 self.save(workload)
                 self.show(report.turns(workload, result))
         self.show(report.mappings(self.results["turns"]))
-        for worker in self.timed:
+        for worker in self.all_timed:
             if worker.variant.tracer == "ours" and worker.is_alive:
-                received = self.results["received"][worker.name] = self.sink.received(worker.name)["bytes"]
+                received = self.results["received"][worker.label] = self.sink.received(worker.label)["bytes"]
                 if not received:
-                    self.note(f"the collector received nothing from {worker.name}")
+                    self.note(f"the collector received nothing from {worker.label}")
             elif "Exceeded max GPU buffer" in worker.output():
-                self.note(f"{worker.name} stopped recording on the way, so it looks cheaper than it is")
+                self.note(f"{worker.label} stopped recording on the way, so it looks cheaper than it is")
 
     def profile(self) -> None:
         for workload in (name for name in self.options.profile_workloads if name in self.step_seconds):
             step = self.step_seconds[workload]
-            workers = [w for w in self.able(workload) if w.variant.tracer in ("null", "ours", "torch")]
+            workers = [w for w in able(self.timed, workload) if w.variant.tracer in ("null", "ours", "torch")]
             measure.warm_up(workers, workload, step, self.options.warm_up_seconds)
             steps = max(1, round(measure.PROFILED_TURN_SECONDS / step))
             result = measure.profiles(workers, workload, steps, self.options.profile_seconds)
@@ -217,7 +224,7 @@ class Run:
         for name, part in zip(PARTS, [self.memory, self.turns, self.profile, self.start_up, self.accuracy]):
             # Only for memory do the workers run at once.
             if name == "turns":
-                in_parallel(lambda worker: worker.ask(measure.LONGEST_TURN, "pin", core), self.timed + self.compared)
+                in_parallel(lambda w: w.ask(measure.LONGEST_TURN, "pin", core), self.all_timed + self.compared)
             if name in self.options.parts:
                 part()
                 self.save(name)
@@ -248,7 +255,7 @@ def main() -> None:
         finally:
             run.show(report.targets(run.results))
             run.save("end")
-            in_parallel(Worker.close, run.timed + run.compared)
+            in_parallel(Worker.close, run.all_timed + run.compared)
     sys.exit(1 if run.results["notes"] else 0)
 
 

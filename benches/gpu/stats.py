@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,10 @@ RESAMPLES = 1000
 FEWEST_ROUNDS = 3
 # Seconds, by the round in which they were measured.
 Times = Mapping[int, float]
+# A crew is one process for each variant. The first round of each is a multiple of this.
+ROUNDS_A_CREW = 1_000_000
+# Student's t for a 95% interval, by the number of crews.
+STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262}
 
 
 class Estimate(NamedTuple):
@@ -22,7 +27,11 @@ class Estimate(NamedTuple):
 
 
 def paired(statistic: Callable[..., float], *series: Times) -> Estimate | None:
-    """The statistic of the series' means over the rounds that they share, with those rounds resampled together."""
+    """The statistic of the series' means over the rounds that they share.
+
+    For one crew the interval comes from resampling those rounds together, so it misses how processes differ. For more,
+    each crew counts as one measurement.
+    """
     rounds = sorted(set.intersection(*(set(times) for times in series)))
     if len(rounds) < FEWEST_ROUNDS:
         return None
@@ -30,6 +39,10 @@ def paired(statistic: Callable[..., float], *series: Times) -> Estimate | None:
     def over(chosen: Sequence[int]) -> float:
         return statistic(*(sum(map(times.__getitem__, chosen)) / len(chosen) for times in series))
 
+    crews = [over(list(own)) for _, own in itertools.groupby(rounds, lambda number: number // ROUNDS_A_CREW)]
+    if len(crews) > 1:
+        mean, margin = statistics.fmean(crews), STUDENT[len(crews)] * statistics.stdev(crews) / len(crews) ** 0.5
+        return Estimate(mean, mean - margin, mean + margin)
     generator = random.Random(0)
     cuts = statistics.quantiles([over(generator.choices(rounds, k=len(rounds))) for _ in range(RESAMPLES)], n=40)
     return Estimate(over(rounds), cuts[0], cuts[-1])

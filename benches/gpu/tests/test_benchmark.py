@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import accuracy
+import measure
 import owners
 import report
 import stand_in
@@ -46,6 +47,23 @@ def test_intervals_hold_the_truth_about_95_times_in_100():
         estimate = stats.excess(*(rounds(noise.gauss(mean, 0.05) for _ in range(30)) for mean in (1.02, 1)))
         held += estimate.low <= 0.02 <= estimate.high
     assert 88 <= held <= 99
+
+
+def test_with_several_crews_intervals_hold_though_processes_differ_for_good():
+    noise = random.Random(1)
+
+    def crew():
+        speeds = {"auto": noise.gauss(1.02, 0.03), "idle": noise.gauss(1, 0.03)}
+        return {"seconds": {name: rounds(noise.gauss(it, 0.01) for _ in range(10)) for name, it in speeds.items()}}
+
+    held = 0
+    for _ in range(200):
+        result = crew()
+        for number in range(1, 5):
+            measure.add_crew(result, number, crew())
+        estimate = stats.excess(*result["seconds"].values())
+        held += estimate.low <= 0.02 <= estimate.high
+    assert 180 <= held <= 198
 
 
 def test_a_verdict_needs_the_whole_interval():
@@ -104,21 +122,32 @@ def test_an_extra_variants_values_may_hold_commas():
         variants.parse_extra("auto=A=1")
 
 
-def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
-    stand_in.build(tmp_path)
+def benchmark(folder, options):
+    stand_in.build(folder)
     for name in (variants.NULL_CLIENT, variants.STORM, variants.TINY_PROGRAM):
-        (tmp_path / name).touch()
-    sampler = [HERE.parent / "stack_sampler.cpp", "-o", tmp_path / variants.STACK_SAMPLER]
+        (folder / name).touch()
+    sampler = [HERE.parent / "stack_sampler.cpp", "-o", folder / variants.STACK_SAMPLER]
     subprocess.run(["c++", "-shared", "-fPIC", *sampler], check=True)
-    options = f"""--command={COMMAND} --build={tmp_path} --out={tmp_path} --nsys=false
-        --parts=memory,turns,profile,accuracy
-        --variants=untraced,auto,nsys --extra=dies=BENCH_FAULT=die --extra=hangs=BENCH_FAULT=hang
-        --extra=absent=CUPTI_OTEL_ENABLED=false --workloads=eager --seconds=2 --memory-seconds=1
-        --accuracy-workloads=eager,train --accuracy-seconds=2 --profile-seconds=1 --thread-seconds=1"""
-    variables = {"BENCH_WORKLOADS": "stand_in_workloads", "PYTHONPATH": str(HERE), "LD_LIBRARY_PATH": str(tmp_path)}
+    options += f" --command={COMMAND} --build={folder} --out={folder} --nsys=false --workloads=eager --seconds=2"
+    variables = {"BENCH_WORKLOADS": "stand_in_workloads", "PYTHONPATH": str(HERE), "LD_LIBRARY_PATH": str(folder)}
     run = subprocess.run([sys.executable, HERE.parent / "run.py", *options.split()], env=os.environ | variables)
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert run.returncode == 1
+    return run.returncode, json.loads((folder / "results.json").read_text())
+
+
+def test_each_crew_has_its_own_processes_and_turns(tmp_path):
+    status, results = benchmark(tmp_path, "--parts=turns --variants=untraced,auto --crews=2 --thread-seconds=1")
+    assert (status, list(results["received"])) == (0, ["auto", "auto-2"])
+    for times in results["turns"]["eager"]["seconds"].values():
+        assert {int(number) // stats.ROUNDS_A_CREW for number in times} == {0, 1}
+
+
+def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
+    options = """--parts=memory,turns,profile,accuracy
+        --variants=untraced,auto,nsys --extra=dies=BENCH_FAULT=die --extra=hangs=BENCH_FAULT=hang
+        --extra=absent=CUPTI_OTEL_ENABLED=false --memory-seconds=1
+        --accuracy-workloads=eager,train --accuracy-seconds=2 --profile-seconds=1 --thread-seconds=1"""
+    status, results = benchmark(tmp_path, options)
+    assert status == 1
     assert sorted(note.split()[0] for note in results["notes"]) == ["absent", "dies", "hangs", "nsys"]
     assert list(results["turns"]["eager"]["seconds"]) == ["untraced", "auto"]
     assert sum(results["turns"]["eager"]["cpu"]["auto"].values()) > 0
