@@ -35,18 +35,26 @@ fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
     summary
 }
 
-#[test]
-fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
+fn switch_ten_thousand_times_on_each_release(arguments: &[&str]) {
     let _alone = GPU.write();
     for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None]) {
         let mut switches = 0;
-        for arguments in [&["3"][..], &["3", "conditional"]].into_iter().cycle().take(8).enumerate() {
-            if switches < 10_000 || arguments.0 < 2 {
-                switches += run(library, arguments.1).coverage.costs.switches;
-            }
-        }
-        assert!(switches >= 10_000, "{library:?}: {switches}");
+        let is_enough = (0..8).any(|_| {
+            switches += run(library, arguments).coverage.costs.switches;
+            switches >= 10_000
+        });
+        assert!(is_enough, "{library:?}: {switches}");
     }
+}
+
+#[test]
+fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
+    switch_ten_thousand_times_on_each_release(&["3"]);
+}
+
+#[test]
+fn nor_do_they_beside_a_conditional_node() {
+    switch_ten_thousand_times_on_each_release(&["3", "conditional"]);
 }
 
 /// With no gate, CUPTI 13.0 crashes in some runs only, so there are many.

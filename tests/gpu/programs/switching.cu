@@ -1,5 +1,7 @@
-// Four threads that capture, instantiate, update, replay and destroy graphs, and in between launch plain kernels. A fifth
-// may replay a graph with a conditional node. Each kernel counts itself, so a lost or doubled one changes the result.
+// Four threads that capture, instantiate, update, replay and destroy graphs, and in between launch plain kernels. Each
+// kernel counts itself, so a lost or doubled one changes the result.
+// With `conditional`, a fifth replays a graph with a conditional node, and the four only replay: among graphs that are
+// updated and destroyed, driver 580 faults on such a graph even untraced. On an H100 this form has faulted too, traced.
 // Usage: switching SECONDS [conditional]
 #include <cuda_runtime.h>
 
@@ -60,14 +62,14 @@ void check_total(cudaStream_t stream, Count *total, Count expected) {
   if (found != expected) fprintf(stderr, "the total is %llu and not %llu\n", found, expected), _Exit(1);
 }
 
-// On a stream of its own. Among graphs that are updated and destroyed, driver 580 fails it now and then, even untraced.
-void repeat(Time end, cudaStream_t stream, Count *total, cudaGraphExec_t loop) {
+// Each replay adds 3 to the total, and to `ran`.
+void repeat(Time end, cudaStream_t stream, Count *total, cudaGraphExec_t executable, std::atomic<long> *ran) {
   Count expected = 0;
   for (int round = 0; Clock::now() < end; round++) {
     if (round % 4 == 1) CHECK(cudaStreamSynchronize(stream));
     plain<<<1, 1, 0, stream>>>(total);
-    CHECK(cudaGraphLaunch(loop, stream));
-    expected += 4, plains++, loops += 3;
+    CHECK(cudaGraphLaunch(executable, stream));
+    expected += 4, plains++, *ran += 3;
   }
   check_total(stream, total, expected);
 }
@@ -108,11 +110,17 @@ int main(int count, char **arguments) {
     CHECK(cudaStreamCreateWithFlags(&streams[index], cudaStreamNonBlocking));
     CHECK(cudaMemsetAsync(totals[index], 0, sizeof(Count), streams[index]));
   }
-  cudaGraphExec_t loop = count > 2 ? conditional(totals[THREADS]) : nullptr;
+  bool has_loop = count > 2;
+  cudaGraphExec_t steady[THREADS], loop = has_loop ? conditional(totals[THREADS]) : nullptr;
+  for (int index = 0; has_loop && index < THREADS; index++)
+    CHECK(cudaGraphInstantiate(&steady[index], capture(streams[index], totals[index], 3, 1), 0));
   Time end = Clock::now() + std::chrono::milliseconds(long(1000 * atof(arguments[1])));
   std::vector<std::thread> threads;
-  for (int index = 0; index < THREADS; index++) threads.emplace_back(churn, end, streams[index], totals[index]);
-  if (loop) threads.emplace_back(repeat, end, streams[THREADS], totals[THREADS], loop);
+  for (int index = 0; index < THREADS; index++) {
+    if (has_loop) threads.emplace_back(repeat, end, streams[index], totals[index], steady[index], &nodes);
+    else threads.emplace_back(churn, end, streams[index], totals[index]);
+  }
+  if (has_loop) threads.emplace_back(repeat, end, streams[THREADS], totals[THREADS], loop, &loops);
   for (auto &thread : threads) thread.join();
   printf("node=%ld plain=%ld loop_body=%ld\n", nodes.load(), plains.load(), loops.load());
 }
