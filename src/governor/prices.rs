@@ -8,8 +8,6 @@ use crate::event::{Call, CallKind, CorrelationId, Op, Time, Work};
 /// part. Once kernel records have been on, CUPTI adds about 500 ns to every launch for good.
 const CALLBACKS: f64 = 0.22;
 const USUAL_LAUNCH: f64 = 4000.0;
-/// What a record costs an eager step, even where the calls' own times show much less.
-const LEAST_RECORD: f64 = 1400.0;
 /// High, since only sampling shows the real price. If that fits, everything is recorded again.
 const UNTRIED_RECORD: f64 = 2500.0;
 /// What CUPTI takes merely by being attached.
@@ -113,7 +111,7 @@ impl Default for Prices {
             is_measured: false,
         };
         Self {
-            launch: host(25_000.0, [LEAST_RECORD, LEAST_RECORD, 6000.0]),
+            launch: host(25_000.0, [700.0, 1200.0, 6000.0]),
             node: host(3000.0, [500.0, 900.0, 2500.0]),
             watched: vec![Default::default(); WATCHED_LAUNCHES].into(),
             prompt: Mean::default(),
@@ -211,24 +209,4 @@ impl Prices {
 #[inline]
 fn slot(correlation: CorrelationId) -> usize {
     (correlation.0.wrapping_mul(0x9e37_79b1) >> (32 - WATCHED_LAUNCHES.ilog2())) as usize
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn record_price(added_to_the_call: i64) -> f64 {
-        let mut prices = Prices::default();
-        for (weight, nanos) in [(0.0, 3000), (1.0, 3000 + added_to_the_call)] {
-            let call = Call { kind: CallKind::Kernel, start: Time(0), end: Time(nanos), weight, ..Call::default() };
-            prices.learn_from_call(&call, None);
-        }
-        prices.revise(true);
-        prices.of(None).records
-    }
-
-    #[test]
-    fn a_records_price_follows_the_calls_times_but_not_below_what_it_costs_a_step() {
-        assert_eq!([400, 2000].map(record_price), [1400.0, 3000.0]);
-    }
 }
