@@ -48,7 +48,10 @@ impl LaunchLeak {
         if tally.threads.is_empty() || tally.launches >= LAUNCHES_BEFORE_WARNING {
             return;
         }
-        let leaks = |event: &&Event| matches!(event, Event::Call(call) if call.kind == CallKind::Kernel && tally.threads.contains(&call.thread));
+        let leaks = |event: &&Event| match event {
+            Event::Call(call) => call.kind == CallKind::Kernel && tally.threads.contains(&call.thread),
+            _ => false,
+        };
         tally.launches += events.iter().filter(leaks).count();
         let is_due = tally.launches >= LAUNCHES_BEFORE_WARNING;
         // A blocked stderr must not hold up the next instantiation.

@@ -11,9 +11,8 @@ use crate::profile::digest::{Digest, HotLine, KernelStalls, StallTotal};
 use crate::semconv;
 use crate::summary::findings::DeviceTime;
 use crate::summary::render::{total, totals};
-use crate::summary::verdict::{self, Merged};
+use crate::summary::verdict::{self, Merged, hex};
 use crate::summary::{CoverageSummary, DeviceSummary, KernelTotal, Summary, ranks};
-use crate::text::hex;
 
 pub fn document(report: &Report, comparison: Option<&Comparison>, outcomes: &[Outcome]) -> Value {
     let summaries = &report.summaries;

@@ -7,7 +7,6 @@ use super::Summary;
 use super::findings::{DeviceTime, Finding, Kind, NOT_STARTED};
 use super::render::{short_name, table};
 use super::units::{counted, duration, percent};
-use crate::text::hex;
 
 const MOST_PROCESSES_NAMED: usize = 4;
 const MOST_ROWS: usize = 64;
@@ -79,6 +78,10 @@ fn cause(finding: &Finding) -> String {
         (Kind::ReadbackInLoop, _) => format!("after small copies to the host{within}"),
         _ => format!("after synchronisations{within}"),
     }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The ranges, and the span and thread of the worst occurrence.

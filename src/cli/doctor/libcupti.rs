@@ -38,14 +38,13 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
     let python_line =
         python.zip(for_python).map(|(python, copy)| format!("{} gets {}", python.display(), copy.describe()));
     let picked: Vec<&Seen> = for_native.into_iter().chain(for_python).collect();
+    let leaks: Vec<String> = picked.iter().filter_map(|copy| copy.describe_leak()).collect();
     let finding = match (for_native, native.first().or(in_python.first())) {
         _ if picked.iter().any(|copy| copy.version.is_err()) => {
             Finding::failed("loading libcupti would bring a program down", NAME_ANOTHER)
                 .with(for_native.map(Seen::describe))
         }
-        (Some(copy), _) if picked.iter().any(|copy| copy.describe_leak().is_some()) => {
-            Finding::warning(copy.describe(), launch_leak::REMEDY)
-        }
+        (Some(copy), _) if !leaks.is_empty() => Finding::warning(copy.describe(), launch_leak::REMEDY),
         (Some(copy), _) => Finding::ok(copy.describe()),
         _ if for_python.is_some() => Finding::warning(
             "only Python programs would find a libcupti",
@@ -54,7 +53,6 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
         (None, Some(unusable)) => return (unusable_copies(unusable, &native, &in_python), Vec::new()),
         (None, None) => Finding::from_error(SourceError::NoCupti, NAME_ANOTHER),
     };
-    let leaks = picked.iter().filter_map(|copy| copy.describe_leak());
     let finding = finding.with(python_line).with(leaks).with(others(&picked, &native, &in_python));
     (finding, picked.iter().map(|copy| copy.path.clone()).collect())
 }
