@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -64,6 +65,21 @@ def turns(workers: list[Worker], workload: str, steps: int, seconds: float) -> J
     resident = {worker.name: worker.resident_mib() for worker in workers}
     mappings = {worker.name: worker.resident_mib_by_mapping() for worker in workers if worker.is_alive}
     return {"steps_a_turn": steps, "seconds": times, "resident_mib": resident, "mappings": mappings}
+
+
+def slowness(workers: list[Worker], workload: str, steps: int, seconds: float) -> dict[str, float]:
+    """How long each process takes before any is traced, with 1 for the mean of them all."""
+    sums, began = dict.fromkeys((worker.name for worker in workers), 0.0), time.monotonic()
+    while time.monotonic() - began <= seconds:
+        for worker in random.sample(workers, len(workers)):
+            sums[worker.name] += worker.ask(LONGEST_TURN, "turn", workload, steps) or 0
+    living = {worker.name: sums[worker.name] for worker in workers if worker.is_alive}
+    return {name: took / statistics.fmean(living.values()) for name, took in living.items()}
+
+
+def level(its_turns: Json, slowness: dict[str, float]) -> None:
+    for name, times in its_turns["seconds"].items():
+        times.update({number: took / slowness.get(name, 1) for number, took in times.items()})
 
 
 def add_crew(result: Json, crew: int, its_turns: Json) -> None:

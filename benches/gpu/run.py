@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -75,6 +76,8 @@ def parse_options() -> argparse.Namespace:
     add("--seconds", type=workload_seconds(SECONDS), default=SECONDS, help="of turns for each workload")
     crews = "processes for each variant, among which those turns are shared; training has no room for more than 1"
     add("--crews", type=int, choices=[1, *stats.STUDENT], default=1, metavar="1..10", help=crews)
+    level = "of untraced turns before the tracers are attached, by which each process's own speed is taken out"
+    add("--level-seconds", type=workload_seconds("0"), default="0", help=level)
     add("--turn-seconds", type=workload_seconds(TURN_SECONDS), default=TURN_SECONDS, help="of an untraced turn")
     add("--warm-up-seconds", type=float, default=0.5, help="for auto to spend its starting credit and find its pace")
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
@@ -89,18 +92,24 @@ def parse_options() -> argparse.Namespace:
     add("--nsys", default="nsys", help="Nsight Systems' command")
     add("--build", type=Path, default=ROOT / "target/gpu-bench", help="the folder for native code")
     add("--out", type=Path, default=ROOT / "target/gpu-bench/results", help="the folder for results and logs")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.attaches_late = any(options.level_seconds.values())
+    if options.attaches_late and (options.crews < 2 or "nsys" in options.variants):
+        parser.error(
+            "--level-seconds needs --crews for its intervals, and --variants without nsys, which must start first"
+        )
+    return options
 
 
 class Run:
     def __init__(self, options: argparse.Namespace, tools: Tools, sink: Sink) -> None:
         self.options, self.tools, self.sink, self.began = options, tools, sink, time.monotonic()
         self.results: Json = {"arguments": sys.argv[1:], "notes": [], "clock": {}, "received": {}}
-        self.results |= {"memory": {}, "turns": {}, "profiles": {}, "start_up": {}, "accuracy": []}
+        self.results |= {"memory": {}, "turns": {}, "profiles": {}, "start_up": {}, "accuracy": [], "slowness": {}}
         self.variants: list[Variant] = [KNOWN[name] for name in options.variants] + options.extra
         self.timed = self.workers(self.variants if {"turns", "memory", "profile"} & set(options.parts) else [])
-        self.other_crews = [self.workers(self.variants, f"-{n + 1}") for n in range(1, options.crews)]
-        self.all_timed = [worker for crew in [self.timed, *self.other_crews] for worker in crew]
+        self.crews = [self.timed, *(self.workers(self.variants, f"-{n + 1}") for n in range(1, options.crews))]
+        self.all_timed = [worker for crew in self.crews for worker in crew]
         self.compared = self.workers([accuracy.AUTO, accuracy.FULL] if "accuracy" in options.parts else [])
         self.step_seconds: dict[str, float] = {}
         (options.out / "report.md").write_text("")
@@ -135,14 +144,20 @@ class Run:
     def prepare(self, worker: Worker) -> None:
         wanted = self.options.workloads if worker in self.all_timed else self.options.accuracy_workloads
         wanted = list(dict.fromkeys(wanted))
+        is_late = self.options.attaches_late and worker in self.all_timed
+        if is_late:
+            worker.ask(self.options.start_timeout, "put_off_injection")
         worker.workloads = worker.ask(self.options.start_timeout, "prepare", wanted) or []
         if not worker.is_alive:
             return
         if missing := set(wanted) - set(worker.workloads):
             self.note(f"{worker.label} cannot run {', '.join(missing)}: {worker.output()[-600:]!r}")
+        if not is_late:
+            self.attach(worker)
+
+    def attach(self, worker: Worker) -> None:
         tracer = worker.variant.tracer
-        if tracer == "torch":
-            worker.ask(self.options.start_timeout, "start_profiler")
+        worker.ask(self.options.start_timeout, "start_profiler" if tracer == "torch" else "inject")
         # The driver says nothing when an injection fails, and an untraced process would win.
         library = {"null": variants.NULL_CLIENT, "nsys": "Injection"}.get(tracer, "")
         has_threads = tracer != "ours" or any(name == "cupti-otel-ctl" for _, name, _ in worker.threads())
@@ -154,6 +169,24 @@ class Run:
             if seconds := measure.step_seconds(able(self.timed, workload), workload):
                 self.step_seconds[workload] = seconds
 
+    def steps_a_turn(self, workload: str) -> int:
+        return max(1, round(float(self.options.turn_seconds[workload]) / self.step_seconds[workload]))
+
+    def pin(self, cores: list[int]) -> None:
+        in_parallel(lambda w: w.ask(measure.LONGEST_TURN, "pin", cores), self.all_timed + self.compared)
+
+    def level(self, core: list[int]) -> None:
+        """Identical processes can differ by several percent for their whole lives."""
+        self.pin(core)
+        for workload in self.step_seconds:
+            steps, share = self.steps_a_turn(workload), self.options.level_seconds[workload] / self.options.crews
+            crews = (able(crew, workload) for crew in self.crews)
+            self.results["slowness"][workload] = [measure.slowness(crew, workload, steps, share) for crew in crews]
+        # The tracers' threads must not inherit the core.
+        self.pin(sorted(os.sched_getaffinity(0)))
+        in_parallel(self.attach, self.all_timed)
+        self.save("level")
+
     def memory(self) -> None:
         workers = [w for w in self.timed if w.is_alive and (w.variant.tracer == "ours" or w.name == "null-recording")]
         shared = {name: step for name, step in self.step_seconds.items() if all(name in w.workloads for w in workers)}
@@ -161,18 +194,22 @@ class Run:
             self.results["memory"] = measure.memory(workers, shared, self.options.memory_seconds)
             self.show(report.memory(self.results["memory"]))
 
+    def turns_of_crew(self, number: int, workload: str) -> Json:
+        workers, share = able(self.crews[number], workload), self.options.seconds[workload] / self.options.crews
+        measure.warm_up(workers, workload, self.step_seconds[workload], self.options.warm_up_seconds)
+        result = measure.turns(workers, workload, self.steps_a_turn(workload), share)
+        if self.options.attaches_late:
+            measure.level(result, self.results["slowness"][workload][number])
+        return result
+
     def turns(self) -> None:
         warm_up, seconds = self.options.warm_up_seconds, self.options.thread_seconds
         for workload, step in self.step_seconds.items():
             if workers := able(self.timed, workload):
-                steps = max(1, round(self.options.turn_seconds[workload] / step))
-                share = self.options.seconds[workload] / self.options.crews
-                measure.warm_up(workers, workload, step, warm_up)
-                result = measure.turns(workers, workload, steps, share)
-                for number, crew in enumerate(self.other_crews, 1):
-                    if others := able(crew, workload):
-                        measure.warm_up(others, workload, step, warm_up)
-                        measure.add_crew(result, number, measure.turns(others, workload, steps, share))
+                result = self.turns_of_crew(0, workload)
+                for number in range(1, self.options.crews):
+                    if able(self.crews[number], workload):
+                        measure.add_crew(result, number, self.turns_of_crew(number, workload))
                 governed = (worker for worker in workers if worker.variant.has_governor and worker.is_alive)
                 result["cpu"] = {w.name: measure.our_threads(w, workload, step, warm_up, seconds) for w in governed}
                 self.results["turns"][workload] = result
@@ -221,10 +258,12 @@ class Run:
         self.show(f"# {self.results['hardware']}\n")
         self.start(builds)
         self.calibrate()
+        if self.options.attaches_late:
+            self.level(core)
         for name, part in zip(PARTS, [self.memory, self.turns, self.profile, self.start_up, self.accuracy]):
             # Only for memory do the workers run at once.
             if name == "turns":
-                in_parallel(lambda w: w.ask(measure.LONGEST_TURN, "pin", core), self.all_timed + self.compared)
+                self.pin(core)
             if name in self.options.parts:
                 part()
                 self.save(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import functools
 import gc
@@ -14,6 +15,7 @@ from multiprocessing.connection import Client
 from typing import Any
 
 from owners import Profile
+from variants import INJECTION
 
 WARM_UP_STEPS = 2
 
@@ -22,6 +24,15 @@ class Bench:
     def __init__(self) -> None:
         self.workloads = importlib.import_module(os.environ.get("BENCH_WORKLOADS", "workloads"))
         self.steps: dict[str, Any] = {}
+        self.injection: str | None = None
+
+    def put_off_injection(self) -> None:
+        self.injection = os.environ.pop(INJECTION, None)
+
+    def inject(self) -> None:
+        """If that was put off. Otherwise the driver did it."""
+        if self.injection:
+            ctypes.CDLL(self.injection).InitializeInjection()
 
     def prepare(self, names: list[str]) -> list[str]:
         """Returns the workloads that can run."""

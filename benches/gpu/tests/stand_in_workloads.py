@@ -33,7 +33,7 @@ def eager():
         for kernel in kernels:
             assert cuda().stand_in_launch(kernel) == 0
         synchronize()
-        time.sleep(0.01)
+        time.sleep(float(os.environ.get("BENCH_PAUSE", "0.01")))
 
     return step
 

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -139,6 +140,15 @@ def test_each_crew_has_its_own_processes_and_turns(tmp_path):
     assert (status, list(results["received"])) == (0, ["auto", "auto-2"])
     for times in results["turns"]["eager"]["seconds"].values():
         assert {int(number) // stats.ROUNDS_A_CREW for number in times} == {0, 1}
+
+
+def test_a_process_that_is_slow_for_good_is_levelled_before_its_tracer_is_attached(tmp_path):
+    options = "--parts=turns --variants=untraced --extra=slow=BENCH_PAUSE=0.02 --crews=2 --thread-seconds=1"
+    status, results = benchmark(tmp_path, f"{options} --level-seconds=2")
+    assert (status, list(results["received"])) == (0, ["slow", "slow-2"])
+    assert all(crew["slow"] > 1.3 * crew["untraced"] for crew in results["slowness"]["eager"])
+    means = {name: fmean(times.values()) for name, times in results["turns"]["eager"]["seconds"].items()}
+    assert means["slow"] == pytest.approx(means["untraced"], rel=0.25)
 
 
 def test_variants_that_fail_are_dropped_and_the_rest_are_measured(tmp_path):
