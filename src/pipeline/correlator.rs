@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::item::{Folded, Item, Launch, Scope};
 use super::positions::{Positions, Window};
-use crate::event::{Call, CallKind, CorrelationId, Op, Time, Watermark};
+use crate::event::{Call, CallKind, CorrelationId, Op, Time, Watermark, Work};
 
 /// How long delivered work waits for an earlier call's.
 const WAIT_FOR_ORDER: Duration = Duration::from_millis(600);
@@ -41,6 +41,8 @@ struct Waiting {
     muted: bool,
     /// A call of which no record will come.
     is_unrecorded: bool,
+    /// The records were switched during its call. If it was timed whole, its nodes' records may still follow.
+    overlapped_switch: bool,
 }
 
 #[derive(Default)]
@@ -71,13 +73,13 @@ impl Correlator {
             is_unrecorded,
             ..Waiting::orphan(self.now)
         });
-        let Some(Waiting { item: Item::Launch(launch), .. }) = self.queue.back_mut() else { return };
+        let Some(Waiting { item: Item::Launch(launch), overlapped_switch, .. }) = self.queue.back_mut() else { return };
         launch.call = Some(*call);
         (launch.scope, launch.folded) = (scope, folded);
         if self.aside.get(&call.correlation).is_some_and(|waiting| waiting.correlation().is_none())
-            && let Some(Waiting { item: Item::Launch(early), .. }) = self.aside.remove(&call.correlation)
+            && let Some(Waiting { item: Item::Launch(early), muted, .. }) = self.aside.remove(&call.correlation)
         {
-            launch.ops = early.ops;
+            (launch.ops, *overlapped_switch) = (early.ops, muted);
         }
     }
 
@@ -181,7 +183,7 @@ impl Correlator {
             }
             let last_delivered = || self.first + self.queue.iter().rposition(long_delivered).unwrap_or(0) as u64;
             let is_overtaken = self.first < *overtaken.get_or_insert_with(last_delivered);
-            if is_overtaken && front.has_ops() && !front.is_replay() {
+            if is_overtaken && front.has_ops() && !front.is_replay() && !front.overlapped_switch {
                 // Only a graph's records can lie in several buffers.
                 self.release_front(&mut release);
             } else if is_overtaken || front.since + WAIT_AT_ALL <= mark.now {
@@ -233,7 +235,8 @@ impl Correlator {
 
 impl Waiting {
     fn orphan(now: Time) -> Self {
-        Self { item: Item::Launch(Launch::default()), since: now, delivered: now, muted: false, is_unrecorded: false }
+        let (item, (muted, is_unrecorded, overlapped_switch)) = (Item::Launch(Launch::default()), Default::default());
+        Self { item, since: now, delivered: now, muted, is_unrecorded, overlapped_switch }
     }
 
     #[inline]
@@ -259,6 +262,11 @@ impl Waiting {
         !self.ops().is_empty()
     }
 
+    /// Whether its own records have come, or at least the first of them.
+    fn has_records(&self) -> bool {
+        self.ops().iter().any(|op| op.work != Work::Graph || !self.overlapped_switch)
+    }
+
     #[inline]
     fn is_complete(&self, mark: Watermark) -> bool {
         let Item::Launch(Launch { call: Some(call), ops, .. }) = &self.item else { return true };
@@ -271,7 +279,7 @@ impl Waiting {
     }
 
     fn is_done_aside(&self, mark: Watermark) -> bool {
-        let is_quiet = self.has_ops() && self.delivered + WAIT_FOR_CALL < mark.now;
+        let is_quiet = self.has_records() && self.delivered + WAIT_FOR_CALL < mark.now;
         match self.correlation() {
             _ if self.since + WAIT_FOR_RECORDS < mark.now => true,
             Some(_) => self.is_complete(mark) || (is_quiet && self.delivered + WAIT_AT_ALL < mark.now),

@@ -101,6 +101,27 @@ fn a_replay_whose_nodes_come_in_two_buffers_seconds_apart_is_one_graph() {
 }
 
 #[test]
+fn a_replay_that_was_timed_whole_during_a_switch_counts_once_though_its_nodes_come_late() {
+    for late in [1000, 20_000] {
+        let mut program = Program::auto();
+        program.event(Event::Graph(Graph { number: 0, replaces: 0, nodes: 5, is_dynamic: false }));
+        program.replay(5);
+        program.wait(200);
+        let lent = program.now;
+        program.event(Event::Muted { correlation: CorrelationId(program.correlation + 1) });
+        program.weight = 0.0;
+        program.replay(5);
+        let whole = Op { timing: Timing::Event, ..program.op(Work::Graph, 0) };
+        let nodes = std::mem::replace(&mut program.undelivered, vec![whole]);
+        program.weight = 1.0;
+        program.launch("later", 1);
+        program.wait_withholding(lent, late);
+        program.undelivered = nodes;
+        assert_eq!(program.finish().metrics.by("gpu.kernel.launches", "gpu.kernel.name")["node"], 10.0, "{late}");
+    }
+}
+
+#[test]
 fn the_work_of_a_muted_call_is_left_out() {
     let mut program = Program::full();
     let (call, work) = (program.call("cudaGraphLaunch", CallKind::Graph), program.kernel("node"));
