@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from variants import HERE, Tools, Variant
+from variants import HERE, NULL_CLIENT, Tools, Variant
 
 LONGEST_SETTLING = 0.05
 LONGEST_EXIT = 5.0
@@ -107,6 +107,13 @@ class Worker:
             return []
         parts = ((thread, *self.read(f"task/{thread}/stat").partition("(")[2].rpartition(")")) for thread in ids)
         return [(thread, name, rest.split()) for thread, name, _, rest in parts if rest]
+
+    def is_injected(self) -> bool | None:
+        """`None` for a variant that injects nothing."""
+        if self.variant.tracer == "ours":
+            return any(name == "cupti-otel-ctl" for _, name, _ in self.threads())
+        library = {"null": NULL_CLIENT, "nsys": "Injection"}.get(self.variant.tracer)
+        return library in self.read("maps") if library else None
 
     def settle(self) -> None:
         """Waits for the work that a turn has left to the process's other threads."""

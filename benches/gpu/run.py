@@ -37,6 +37,7 @@ SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
 # A turn ends with a wait, so one of queued graphs must be long enough for its hundred replays.
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
 TURN_SECONDS = "0.015,graph-queued=0.05,train=0.3,train-plain=0.3"
+LONGEST_THREAD_START = 2
 ROOT = HERE.parent.parent
 
 
@@ -98,6 +99,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(
             "--level-seconds needs --crews for its intervals, and --variants without nsys, which must start first"
         )
+    if options.attaches_late and not all(options.level_seconds[name] for name in options.workloads):
+        parser.error("--level-seconds must give each of --workloads some time")
     return options
 
 
@@ -156,13 +159,13 @@ class Run:
             self.attach(worker)
 
     def attach(self, worker: Worker) -> None:
-        tracer = worker.variant.tracer
-        worker.ask(self.options.start_timeout, "start_profiler" if tracer == "torch" else "inject")
+        worker.ask(self.options.start_timeout, "start_profiler" if worker.variant.tracer == "torch" else "inject")
         # The driver says nothing when an injection fails, and an untraced process would win.
-        library = {"null": variants.NULL_CLIENT, "nsys": "Injection"}.get(tracer, "")
-        has_threads = tracer != "ours" or any(name == "cupti-otel-ctl" for _, name, _ in worker.threads())
-        if worker.is_alive and not (library in worker.read("maps") and has_threads):
-            worker.drop("its tracer is not running")
+        deadline = time.monotonic() + LONGEST_THREAD_START
+        while worker.is_alive and worker.is_injected() is False:
+            if time.monotonic() > deadline:
+                worker.drop("its tracer is not running")
+            time.sleep(0.01)
 
     def calibrate(self) -> None:
         for workload in self.options.workloads:
@@ -177,6 +180,9 @@ class Run:
 
     def level(self, core: list[int]) -> None:
         """Identical processes can differ by several percent for their whole lives."""
+        self.show("Tracers are attached late, and each process's times are divided by its slowness before that.\n")
+        for worker in (worker for worker in self.all_timed if worker.is_injected()):
+            worker.drop("its tracer ran too early")
         self.pin(core)
         for workload in self.step_seconds:
             steps, share = self.steps_a_turn(workload), self.options.level_seconds[workload] / self.options.crews

@@ -26,6 +26,16 @@ struct Slot {
     lent_at: AtomicI64,
 }
 
+/// The buffers that CUPTI holds.
+#[derive(Clone, Copy)]
+pub struct Loans {
+    /// CUPTI places a record in a buffer during the call that launches it (seen on 12.8, 13.0 and 13.5). So calls
+    /// that ended before this time have nothing left in its hands.
+    pub oldest: Time,
+    pub newest: Time,
+    pub bytes: usize,
+}
+
 pub struct Buffers {
     layout: Layout,
     slots: Box<[Slot]>,
@@ -96,11 +106,14 @@ impl Buffers {
         self.filled.len()
     }
 
-    /// CUPTI places a record in a buffer during the call that launches it (seen on 12.8, 13.0 and 13.5). So calls
-    /// that ended before this time have nothing left in its hands.
-    pub fn oldest_loan(&self) -> Time {
+    pub fn loans(&self) -> Loans {
         tripwire::pass("control thread");
-        Time(self.used_slots().iter().map(|slot| slot.lent_at.load(Acquire)).min().unwrap_or(NOT_LENT))
+        let times = self.used_slots().iter().map(|slot| slot.lent_at.load(Acquire)).filter(|&time| time != NOT_LENT);
+        times.map(Time).fold(Loans { oldest: Time::MAX, newest: Time(0), bytes: 0 }, |loans, time| Loans {
+            oldest: loans.oldest.min(time),
+            newest: loans.newest.max(time),
+            bytes: loans.bytes + self.layout.size(),
+        })
     }
 
     pub fn restock(&self) {
@@ -149,9 +162,9 @@ mod tests {
     fn a_lent_buffer_holds_the_watermark_until_it_is_back() {
         let buffers = Buffers::new(4096);
         let (memory, _) = buffers.lend().unwrap();
-        assert!(buffers.oldest_loan() <= Time::now());
+        assert!(buffers.loans().oldest <= Time::now());
         buffers.take_back(memory, 16, |_| 0);
-        assert_eq!(buffers.oldest_loan(), Time::MAX);
+        assert_eq!(buffers.loans().oldest, Time::MAX);
         assert!(buffers.read_next(|records| assert_eq!(records.len(), 16)));
     }
 

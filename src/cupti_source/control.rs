@@ -12,8 +12,9 @@ use super::error::SourceError;
 use super::foreign_context::Finder;
 use super::health::{self, Health};
 use super::inbox::Inbox;
-use super::library::Subscription;
+use super::library::{Subscription, VERSION_13, VERSION_13_UPDATE_1};
 use super::profiler::{self, activity};
+use super::withheld::Withheld;
 use super::{leaving, sampling, switch};
 use crate::event::{Event, SourceState, Time, Watermark};
 use crate::guest::log;
@@ -41,6 +42,7 @@ pub struct Control {
     owner: Owner,
     finder: Finder,
     failed_flushes: u32,
+    withheld: Withheld,
     /// A profiler in the program has the activity records.
     has_handed_over: bool,
     pub state: SourceState,
@@ -56,7 +58,7 @@ impl Control {
 
     fn new(hooks: Option<(&'static Hooks, Subscription)>, state: SourceState) -> Self {
         let (owner, finder) = (Owner::take(Time::now()), Finder::default());
-        Self { hooks, owner, finder, failed_flushes: 0, has_handed_over: false, state }
+        Self { hooks, owner, finder, failed_flushes: 0, withheld: Withheld::default(), has_handed_over: false, state }
     }
 
     /// Subscribes before anything else, so that another tool's settings are left as they are.
@@ -75,6 +77,10 @@ impl Control {
     fn set_up(&mut self, hooks: &Hooks, subscription: Subscription) -> Result<(), SourceError> {
         let cupti = &hooks.cupti;
         self.finder.look();
+        // When 13.0.48 reuses a buffer on the device under several threads, it loses records, and can hang or fault.
+        if (VERSION_13..VERSION_13_UPDATE_1).contains(&cupti.version) {
+            cupti.keep_times_in_host_memory().unwrap_or_else(log::debug);
+        }
         cupti.register_buffers(callbacks::on_buffer_requested, callbacks::on_buffer_completed)?;
         for id in RESOURCE_CALLBACKS.into_iter().filter(|&id| hooks.wants(abi::CB_DOMAIN_RESOURCE, id)) {
             cupti.enable_callback(subscription, abi::CB_DOMAIN_RESOURCE, id)?;
@@ -248,7 +254,10 @@ impl Control {
                 Err(error) => log::debug(error),
                 Ok(()) => {}
             }
-            tick.mark.settled = now.min(hooks.buffers.oldest_loan());
+            if self.withheld.is_too_much(hooks.buffers.loans(), now) && !self.has_handed_over {
+                take_buffers_back(hooks);
+            }
+            tick.mark.settled = now.min(hooks.buffers.loans().oldest);
             hooks.graphs.settle(tick.mark.settled);
             tick.dropped = hooks.cupti.dropped_records();
         }
@@ -261,6 +270,14 @@ impl Control {
         }
         tick
     }
+}
+
+fn take_buffers_back(hooks: &Hooks) {
+    // The older releases lose records that are being written.
+    switch::behind_gate(hooks, || {
+        log::debug("too many records were held up by a long kernel, so the kernels that now run get no times");
+        hooks.cupti.flush(abi::ACTIVITY_FLAG_FLUSH_FORCED).unwrap_or_else(log::debug);
+    });
 }
 
 fn announce(state: SourceState) {

@@ -201,10 +201,18 @@ impl Cupti {
 
     /// The promise spares CUPTI clearing each buffer on the program's thread.
     pub fn promise_zeroed_buffers(&self, promise: bool) -> Result<(), SourceError> {
-        let (mut value, mut size) = (u8::from(promise), 1);
-        let zeroed = abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER;
-        // SAFETY: the attribute is one byte.
-        unsafe { call!(self.cuptiActivitySetAttribute(zeroed, &mut size, (&raw mut value).cast())) }
+        self.set_flag(abi::ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER, promise)
+    }
+
+    /// For the buffers in which the GPU writes its times. A confidential GPU refuses.
+    pub fn keep_times_in_host_memory(&self) -> Result<(), SourceError> {
+        self.set_flag(abi::ACTIVITY_ATTR_MEM_ALLOCATION_TYPE_HOST_PINNED, true)
+    }
+
+    fn set_flag(&self, attribute: u32, on: bool) -> Result<(), SourceError> {
+        let (mut value, mut size) = (u8::from(on), 1);
+        // SAFETY: CUPTI is told that the value is one byte.
+        unsafe { call!(self.cuptiActivitySetAttribute(attribute, &mut size, (&raw mut value).cast())) }
     }
 
     pub fn register_buffers(&self, requested: BufferRequested, completed: BufferCompleted) -> Result<(), SourceError> {

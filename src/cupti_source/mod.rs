@@ -45,6 +45,7 @@ mod switch;
 mod this_thread;
 pub mod thread_context;
 mod waits;
+pub mod withheld;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};

@@ -146,13 +146,25 @@ impl Correlator {
         self.queue.len() >= MOST_ITEMS || self.ops >= MOST_OPS || self.aside.len() >= MOST_SET_ASIDE
     }
 
+    pub fn is_half_full(&self) -> bool {
+        self.queue.len() > MOST_ITEMS / 2 || self.is_aside_crowded()
+    }
+
+    fn is_aside_crowded(&self) -> bool {
+        self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2
+    }
+
     /// Lets the oldest go, whole or not, until there is room again.
     pub fn make_room(&mut self, mut release: impl Release) {
+        if self.is_aside_crowded() {
+            // These first, since a call that goes before its records is counted again when they come.
+            self.release_aside(|waiting| waiting.correlation().is_some() && waiting.has_records(), &mut release);
+        }
         while !self.queue.is_empty() && (self.queue.len() > MOST_ITEMS / 2 || self.ops > MOST_OPS / 2) {
             self.release_front(&mut release);
         }
         self.positions.prune(self.window());
-        if self.aside.len() > MOST_SET_ASIDE / 2 || self.ops > MOST_OPS / 2 {
+        if self.is_aside_crowded() {
             // A muted call that is forgotten before its records come would let them through.
             self.release_aside(|waiting| !waiting.muted || waiting.has_ops(), &mut release);
         }

@@ -177,6 +177,11 @@ impl Pipeline {
         }
     }
 
+    /// Whether calls that wait for their records will soon have to go on without them.
+    pub fn is_crowded(&self) -> bool {
+        self.correlator.is_half_full()
+    }
+
     /// With the way on for the calls that leave them.
     fn bursts(&mut self) -> (&mut Bursts, impl Pass) {
         let Self { bursts, scopes, correlator, outputs, traces, .. } = self;

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use crate::cupti_source::withheld;
 use crate::event::{CallKind, Event, SourceState, Time};
 
 /// More than can slip between a switch of the records and the event that tells of it.
 const SETTLED_LAUNCHES: u64 = 16;
 /// A buffer that went back to the other tool holds the watermark for good, just as one behind a long kernel does.
-/// But CUDA queues only about a thousand launches behind a kernel.
+/// But CUDA queues only about a thousand launches behind a kernel, and other streams' make CUPTI borrow more.
 const UNSETTLED_LAUNCHES: u64 = 8192;
 const UNSETTLED_TIME: Duration = Duration::from_secs(2);
 
@@ -37,8 +38,9 @@ impl Silence {
             Event::State { state, .. } => (self.is_tracing, self.launches) = (*state == SourceState::Tracing, 0),
             Event::Watermark(_) if self.has_heard || !self.is_tracing => (self.has_heard, self.launches) = (false, 0),
             Event::Watermark(mark) => {
+                let is_overdue = self.launches >= UNSETTLED_LAUNCHES && self.since + UNSETTLED_TIME < mark.now;
                 let is_silent = (self.launches >= SETTLED_LAUNCHES && self.since < mark.settled)
-                    || (self.launches >= UNSETTLED_LAUNCHES && self.since + UNSETTLED_TIME < mark.now);
+                    || (is_overdue && !withheld::is_piling_up());
                 return is_silent && !std::mem::replace(&mut self.was_noticed, true);
             }
             _ => {}

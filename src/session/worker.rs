@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::silence::Silence;
 use super::{Plan, Session};
 use crate::cupti_source::sampling::orders;
-use crate::cupti_source::{Source, health};
+use crate::cupti_source::{Source, health, withheld};
 use crate::event::{Event, SourceState, Time};
 use crate::guest::{log, tripwire};
 use crate::ledger::DropReason;
@@ -64,6 +64,7 @@ impl<'a> Worker<'a> {
             if let Some((number, profile)) = self.pipeline.profiles.take_finished() {
                 orders::deliver(number, Ok(profile));
             }
+            withheld::note_crowding(self.pipeline.is_crowded());
             tripwire::pass("worker thread");
             if progress.ended {
                 return self.pipeline.finish_spans();

@@ -171,7 +171,7 @@ pub fn problems(summaries: &[Summary]) -> Vec<String> {
         totals(summaries.iter().flat_map(|summary| &summary.anomalies).map(|(anomaly, number)| (*anomaly, [*number])));
     lines.extend(anomalies.into_iter().filter(|(_, [number])| *number > 0).map(|(anomaly, [number])| {
         let what = match anomaly {
-            Anomaly::Untimed => "Operations with no times (still running at exit, or after a fault)",
+            Anomaly::Untimed => "Operations with no times (still running at exit, at a fault, or for too long)",
             Anomaly::MissingRecord => "Launches with no record (lost, cut off, or taken by another profiler)",
             Anomaly::MissingCall => "Operations whose call was not seen",
             Anomaly::Stall => "Times that GPU work was found unfinished long after its launch",

@@ -146,6 +146,24 @@ fn a_profiler_may_replace_the_clock_behind_a_long_kernel_on_each_release() {
     }
 }
 
+/// With the larger budget all are recorded, which is more than can wait for the long kernel.
+#[test]
+fn a_flood_of_launches_beside_a_long_kernel_is_counted_once_on_each_release() {
+    let _alone = GPU.write();
+    for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None]) {
+        for budget in ["2%", "100%"] {
+            let receiver = Receiver::start();
+            let mut command = injected(&HOSTS, library, &receiver);
+            let output = succeed(command.arg("flood").env("CUPTI_OTEL_OVERHEAD_BUDGET", budget));
+            let metrics = Metrics::new(&receiver.metric_requests());
+            let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+            println!("{library:?}, {budget}: {:?}", metrics.by("cupti_otel.anomalies", "cupti_otel.anomaly"));
+            assert_eq!((launches["harmless"], launches["endless"]), (300_010.0, 1.0));
+            assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+        }
+    }
+}
+
 #[test]
 fn we_stand_aside_for_nvidias_tools_in_either_order() {
     let _alone = GPU.write();

@@ -28,7 +28,7 @@ fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
     let stdout = String::from_utf8(succeed(&mut command).stdout).unwrap();
     let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
     let summary: Summary = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    println!("{library:?} {arguments:?}: {} {:?}", stdout.trim(), summary.coverage);
+    println!("{library:?} {arguments:?}: {} {:?} {:?}", stdout.trim(), summary.coverage, summary.anomalies);
     for (name, ran) in stdout.split_whitespace().take(2).filter_map(|word| word.split_once('=')) {
         let counted = summary.devices[0].kernels.iter().find(|kernel| kernel.name == name).unwrap().launches;
         if counted.to_string() != ran {
@@ -52,9 +52,10 @@ fn switch_ten_thousand_times_on_each_release(arguments: &[&str]) {
     }
 }
 
+/// Long enough for CUPTI to reuse its device buffers, which it first does after 300,000 records.
 #[test]
 fn ten_thousand_switches_under_four_threads_change_no_result_and_no_count() {
-    switch_ten_thousand_times_on_each_release(&["3"]);
+    switch_ten_thousand_times_on_each_release(&["8"]);
 }
 
 #[test]

@@ -159,6 +159,18 @@ pub fn unpin() {
     PINS.fetch_sub(1, AcqRel);
 }
 
+/// With the program's threads out of the driver, in the releases that have the gate. Not at all if they stay too long.
+pub fn behind_gate(hooks: &Hooks, action: impl FnOnce()) {
+    if hooks.cupti.version >= VERSION_13_UPDATE_1 {
+        return action();
+    }
+    // Only their holder may close the gate, or one closer would open it under another.
+    let _rules = rules();
+    if let Some(_closed) = gate::close(false) {
+        action();
+    }
+}
+
 /// Keeps the records as they are until it is dropped. While they are off, launches are counted and their times estimated.
 pub struct Freeze {
     pub holds_off: bool,

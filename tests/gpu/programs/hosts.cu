@@ -18,8 +18,8 @@ __global__ void endless(volatile int *stop) {
   while (!*stop) {}
 }
 
-__global__ void busy(long long cycles) {
-  for (long long began = clock64(); clock64() - began < cycles;) {}
+__global__ void busy(unsigned long long cycles) {
+  for (unsigned long long began = clock64(); clock64() - began < cycles;) {}
 }
 
 void launch(int times) {
@@ -96,6 +96,23 @@ void replay_graphs() {
   }
 }
 
+// 300,000 kernels in some seconds, beside one that waits for them all.
+void flood_beside_a_long_kernel() {
+  int *stop;
+  cudaStream_t waiting, beside;
+  CHECK(cudaMallocHost(&stop, sizeof *stop));
+  CHECK(cudaStreamCreate(&waiting) || cudaStreamCreate(&beside));
+  *stop = 0;
+  alarm(20);
+  endless<<<1, 1, 0, waiting>>>(stop);
+  for (int launches = 1; launches <= 300000; launches++) {
+    harmless<<<1, 1, 0, beside>>>();
+    if (launches % 1000 == 0) CHECK(cudaStreamSynchronize(beside) || usleep(5000));
+  }
+  *stop = 1;
+  CHECK(cudaDeviceSynchronize());
+}
+
 int main(int, char **arguments) {
   std::string name = arguments[1];
   if (name == "subscribes_first" || name == "records_first") return profile_itself(name == "subscribes_first"), 0;
@@ -115,6 +132,7 @@ int main(int, char **arguments) {
     sleep(1), launch(10);
     return printf("%d timely\n", timely_records.load()), 0;
   }
+  if (name == "flood") return flood_beside_a_long_kernel(), 0;
   if (name == "plain") return puts("result 10"), 0;
   if (name == "endless") {
     int *stop;

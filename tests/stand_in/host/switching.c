@@ -174,6 +174,18 @@ SCENARIO(launches_beside_an_endless_kernel) {
   launch("beside", 200);
 }
 
+/* More than can wait for their records, and slowly enough for our worker. */
+SCENARIO(a_flood_beside_an_endless_kernel) {
+  Stream *stream;
+  scenario_launches_beside_an_endless_kernel();
+  OK(cudaStreamCreate(&stream));
+  for (int round = 0; round < 80; round++) {
+    for (int count = 0; count < 500; count++) OK(cudaLaunchKernel(first, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+    usleep(50000);
+    flush();
+  }
+}
+
 /* A graph's first replay waits for the records, which the first thread is stuck in switching. */
 static void switch_or_replay(int number) {
   static _Atomic int is_over;

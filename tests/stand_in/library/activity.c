@@ -1,15 +1,15 @@
 /* Activity buffers: who holds which, and when they come back. Their callbacks are called under the lock. */
 #include "internal.h"
 
-enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, FORCED = 1, NOT_COMPATIBLE = 14, INVALID_KIND = 21 };
+enum { MOST_BUFFERS = 4096, ZEROED_BUFFERS = 5, PINNED_BUFFERS = 8, FORCED = 1, NOT_COMPATIBLE = 14, INVALID_KIND = 21 };
 static const bool buffers_are_per_thread = CUPTI_VERSION >= 130000;
 
 typedef struct {
   uint8_t *memory;
   size_t size, used;
   uint64_t finish;
-  /* Zero once it takes no more records. */
-  uint64_t writer;
+  /* `writer` is `thread`, or zero once it takes no more records. */
+  uint64_t writer, thread;
 } Buffer;
 
 atomic_bool kind_is_enabled[KINDS];
@@ -20,9 +20,15 @@ static Buffer buffers[MOST_BUFFERS];
 static size_t buffer_count, dropped, to_drop;
 static void (*request)(uint8_t **memory, size_t *size, size_t *most_records);
 static void (*complete)(void *context, uint32_t stream, uint8_t *memory, size_t size, size_t used);
-static bool are_promised_zeroed;
+static bool are_promised_zeroed, are_pinned;
 static atomic_uint kernel_enables;
 static pthread_key_t writer_key;
+
+static bool is_behind_one_of_the_first(size_t count, const Buffer *buffer) {
+  for (size_t index = 0; buffers_are_per_thread && index < count; index++)
+    if (buffers[index].thread == buffer->thread) return true;
+  return false;
+}
 
 /* Gives back the buffers that `writer` holds or has retired, or everyone's if that is zero. */
 static void deliver(uint64_t writer, bool forced) {
@@ -30,7 +36,7 @@ static void deliver(uint64_t writer, bool forced) {
   uint64_t time = now();
   for (Buffer *buffer = buffers; buffer < buffers + buffer_count; buffer++) {
     bool is_chosen = !writer || !buffer->writer || buffer->writer == writer, is_finished = buffer->finish <= time && !has_faulted;
-    if (is_chosen && (is_finished || forced)) {
+    if (is_chosen && (forced || (is_finished && !is_behind_one_of_the_first(kept, buffer)))) {
       for (size_t at = 0; !is_finished && at < buffer->used; at += record_bytes(buffer->memory + at))
         erase_times_after(buffer->memory + at, ticks_at(time));
       complete(NULL, 0, buffer->memory, buffer->size, buffer->used);
@@ -59,8 +65,9 @@ static uint64_t this_writer(void) {
 }
 
 static Buffer *borrow(uint64_t writer) {
-  Buffer buffer = {.writer = writer};
+  Buffer buffer = {.writer = writer, .thread = writer};
   size_t most_records = 0;
+  if (CUPTI_VERSION == 130000 && writer > 1 && !are_pinned) misuse("13.0.48's device buffers are not safe for two threads");
   if (!request) misuse("records were enabled with no buffer callbacks");
   request(&buffer.memory, &buffer.size, &most_records);
   if (!buffer.memory && CUPTI_VERSION < 27) misuse("refusing a buffer crashes CUPTI before 12.9");
@@ -154,8 +161,8 @@ int cuptiActivityDisableContext(void) { misuse("records were disabled for one co
 
 int cuptiActivitySetAttribute(uint32_t attribute, size_t *size, void *value) {
   TRY(refusal(__func__));
-  if (attribute != ZEROED_BUFFERS || *size != 1) return CUPTI_INVALID_PARAMETER;
-  are_promised_zeroed = *(uint8_t *)value;
+  if ((attribute != ZEROED_BUFFERS && attribute != PINNED_BUFFERS) || *size != 1) return CUPTI_INVALID_PARAMETER;
+  *(attribute == ZEROED_BUFFERS ? &are_promised_zeroed : &are_pinned) = *(uint8_t *)value;
   return 0;
 }
 

@@ -116,6 +116,17 @@ fn an_older_cupti_is_not_switched_off_while_a_kernel_may_be_waiting_for_the_host
 }
 
 #[test]
+fn launches_that_pile_up_behind_an_endless_kernel_count_once() {
+    for cuda in Cuda::RELEASES {
+        let program = Program::scenario("a_flood_beside_an_endless_kernel").on(cuda).set("mode", "auto");
+        let outcome = program.set("overhead_budget", "100%").trace();
+        let launches = outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+        assert_eq!((launches["first"], launches["endless"]), (40_000.0, 1.0), "{cuda:?}");
+        assert!(outcome.summary().coverage.measured > 39_000, "{cuda:?}: {:?}", outcome.summary().coverage);
+    }
+}
+
+#[test]
 fn a_switch_that_is_stuck_in_cupti_does_not_hang_other_threads() {
     let outcome = restless_on(Cuda::V13_0, "new_graph_during_a_stuck_switch").trace();
     assert_eq!((outcome.stdout.as_str(), outcome.state().as_str()), ("done\n", "tracing"));
