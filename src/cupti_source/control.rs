@@ -12,7 +12,7 @@ use super::error::SourceError;
 use super::foreign_context::Finder;
 use super::health::{self, Health};
 use super::inbox::Inbox;
-use super::library::{Subscription, VERSION_13, VERSION_13_UPDATE_1};
+use super::library::{Subscription, VERSION_12_9, VERSION_13_UPDATE_1};
 use super::profiler::{self, activity};
 use super::withheld::Withheld;
 use super::{leaving, sampling, switch};
@@ -77,8 +77,8 @@ impl Control {
     fn set_up(&mut self, hooks: &Hooks, subscription: Subscription) -> Result<(), SourceError> {
         let cupti = &hooks.cupti;
         self.finder.look();
-        // When 13.0.48 reuses a buffer on the device under several threads, it loses records, and can hang or fault.
-        if (VERSION_13..VERSION_13_UPDATE_1).contains(&cupti.version) {
+        // When 12.9 or 13.0.48 reuses a buffer on the device under several threads, it loses records, and can hang or fault.
+        if (VERSION_12_9..VERSION_13_UPDATE_1).contains(&cupti.version) {
             cupti.keep_times_in_host_memory().unwrap_or_else(log::debug);
         }
         cupti.register_buffers(callbacks::on_buffer_requested, callbacks::on_buffer_completed)?;

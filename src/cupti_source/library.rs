@@ -13,6 +13,7 @@ use super::sampling;
 
 /// `cuptiGetVersion` of CUDA 12.0, and of 13.0, where the numbering changed.
 const VERSION_12: u32 = 18;
+pub const VERSION_12_9: u32 = 27;
 pub const VERSION_13: u32 = 130_000;
 pub const VERSION_13_UPDATE_1: u32 = 130_001;
 pub const VERSION_13_1: u32 = 130_100;

@@ -195,12 +195,14 @@ fn we_stand_aside_for_nvidias_tools_in_either_order() {
     assert_eq!(failures, [""; 0]);
 }
 
+/// Alone, since the driver's recovery resets the counters that other programs' kernels time themselves by.
 #[test]
 fn a_device_fault_is_on_the_trace_though_the_program_aborts() {
+    let _alone = GPU.write();
     for (name, error, kernel) in
         [("illegal_address", "cudaErrorIllegalAddress", "stray_write"), ("assert", "cudaErrorAssert", "failed_assert")]
     {
-        let run = Run::native(name);
+        let run = Run::of(&[], &[], &[&HOSTS, name]);
         assert_eq!(run.output.status, command(&[&HOSTS, name]).output().unwrap().status);
         let failed = run.spans.all.iter().filter(|span| span.attribute("error.type").is_some_and(|it| it == error));
         let [work, call] = failed.collect::<Vec<_>>()[..] else { panic!("the group and the call") };

@@ -22,7 +22,7 @@ __global__ void reverse_blocks(float *values) {
   values[threadIdx.x] = tile[blockDim.x - 1 - threadIdx.x];
 }
 
-// Unsigned, so that it ends if it is preempted and goes on where the counter is behind: each multiprocessor has its own.
+// Unsigned, so that it ends if the counter goes back, as it does when another process faults.
 extern "C" __global__ void spin(unsigned long long cycles) {
   for (unsigned long long began = clock64(); clock64() - began < cycles;) {}
 }
