@@ -148,7 +148,7 @@ impl Hooks {
         let error = if code == 0 { None } else { error_of(call.callback.0, code) };
         let (parent, step) = thread_context::current();
         inbox.post_call(Call {
-            start: call.start,
+            start: call.start.min(end),
             end,
             correlation,
             thread: inbox.thread(),

@@ -16,7 +16,7 @@ use super::open_calls::OpenCall;
 use super::pacer::Decision;
 use super::switch::State;
 use super::{collection, this_thread, thread_context};
-use crate::event::{Call, CallKind, CorrelationId, NameId, Time};
+use crate::event::{Call, CallKind, CorrelationId, NameId};
 use crate::guest::tripwire;
 
 const NO_LAUNCH: u64 = u64::MAX;
@@ -58,7 +58,7 @@ impl Hooks {
         if entered.is_some_and(|outer| outer.callback != callback) {
             return Some(());
         }
-        let ((parent, step), now) = (thread_context::current(), Time::now());
+        let ((parent, step), now) = (thread_context::current(), this_thread::get().clock.now());
         if data.site == abi::API_ENTER {
             usually(entered.is_none() & collection::is_on())?;
             // SAFETY: a launch's symbol is null or a C string.
@@ -84,7 +84,7 @@ impl Hooks {
         // SAFETY: the launch succeeded, and the catalog chose the reader by this function's name.
         let (variant, device) = unsafe { (function.grid.blocks(data.arguments), self.device(data)) };
         inbox.post_call(Call {
-            start,
+            start: start.min(now),
             end: now,
             correlation: CorrelationId(data.correlation),
             thread: inbox.thread(),

@@ -38,6 +38,7 @@ mod open_calls;
 pub mod other_tools;
 mod pacer;
 mod profiler;
+mod quick_clock;
 mod replay_timer;
 mod ring;
 pub mod sampling;

@@ -3,15 +3,17 @@
 use std::cell::{Cell, RefCell};
 
 use super::open_calls::OpenCalls;
+use super::quick_clock::QuickClock;
 use super::thread_context::ThreadContext;
 use crate::event::ThreadId;
 
-/// In this order, so that the small fields share a cache line with the first open call.
+/// In this order, so that the small fields lie next to the first open call.
 #[repr(C)]
 pub struct ThisThread {
     pub context: Cell<ThreadContext>,
     /// 0 until the worker has been told of the thread.
     pub id: Cell<ThreadId>,
+    pub clock: QuickClock,
     pub calls: RefCell<OpenCalls>,
 }
 
@@ -19,7 +21,7 @@ thread_local! {
     // No destructor, so it can be used from an exit handler and costs a short-lived thread nothing.
     static THIS: ThisThread = const {
         let (context, id) = (Cell::new(ThreadContext::EMPTY), Cell::new(ThreadId(0)));
-        ThisThread { context, id, calls: RefCell::new(OpenCalls::NONE) }
+        ThisThread { context, id, clock: QuickClock::new(), calls: RefCell::new(OpenCalls::NONE) }
     };
 }
 
