@@ -21,6 +21,27 @@ static double nanos(clockid_t clock) {
   return time.tv_sec * 1e9 + time.tv_nsec;
 }
 
+/* The processor's counter, since asking the system would warm its clock for the library. */
+static double ticks(void) {
+  unsigned long count;
+#ifdef __x86_64__
+  __asm__ volatile("lfence; rdtsc; lfence; shl $32, %%rdx; or %%rdx, %0" : "=a"(count) : : "rdx", "memory");
+#else
+  __asm__ volatile("isb; mrs %0, cntvct_el0; isb" : "=r"(count) : : "memory");
+#endif
+  return count;
+}
+
+static double nanos_a_tick;
+
+static void time_ticks(void) {
+  double began = nanos(CLOCK_MONOTONIC), first = ticks(), now;
+  while ((now = nanos(CLOCK_MONOTONIC)) < began + 50e6) {}
+  nanos_a_tick = (now - began) / (ticks() - first);
+}
+
+static double counted_nanos(void) { return ticks() * nanos_a_tick; }
+
 static double other_threads_nanos(void) { return nanos(CLOCK_PROCESS_CPUTIME_ID) - nanos(CLOCK_THREAD_CPUTIME_ID); }
 
 static void be_a_framework(void) {
@@ -40,14 +61,13 @@ static int ascending(const void *left, const void *right) {
 /* Returns how many launches it made. */
 static size_t launch_for(double duration, Kernel **kernels, int is_cold) {
   size_t count = 0;
-  for (double end = nanos(CLOCK_MONOTONIC) + duration, now = 0; now < end && count < MOST_LAUNCHES; count++) {
+  for (double end = counted_nanos() + duration, now = 0; now < end && count < MOST_LAUNCHES; count++) {
     if (count % STEP == 0) cudaDeviceSynchronize();
     if (is_cold) be_a_framework();
-    /* The first reading warms the clock itself. */
-    while (nanos(CLOCK_MONOTONIC) < now + LAUNCH_NANOS) {}
-    double began = nanos(CLOCK_MONOTONIC);
+    while (counted_nanos() < now + LAUNCH_NANOS) {}
+    double began = counted_nanos();
     stand_in_pretend_launch(kernels[count % KERNELS]);
-    now = nanos(CLOCK_MONOTONIC);
+    now = counted_nanos();
     samples[count] = now - began;
   }
   return count;
@@ -56,6 +76,7 @@ static size_t launch_for(double duration, Kernel **kernels, int is_cold) {
 int main(int count, char **arguments) {
   int is_cold = count > 1 && !strcmp(arguments[1], "cold");
   Kernel *kernels[KERNELS];
+  time_ticks();
   for (int index = 0; index < KERNELS; index++) {
     char name[32];
     snprintf(name, sizeof name, "kernel_%d", index);
