@@ -1,6 +1,6 @@
 //! Decides when to take our buffers back by force.
 //!
-//! CUPTI keeps a buffer until all its records are finished, and from 12.9 the same thread's later buffers too. Behind a
+//! CUPTI keeps a buffer until all its records are finished, and can keep the same thread's later buffers too. Behind a
 //! kernel that never ends they would pile up for good, and so would the calls that wait for them. A forced flush ends
 //! that, at the price of the running kernels' times.
 
