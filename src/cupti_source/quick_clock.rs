@@ -1,7 +1,8 @@
 //! The wall clock for launches that are only counted. Reading the real one touches three cold pages.
 //!
 //! For a few milliseconds after each real reading, the time is worked out from the processor's counter. That is done
-//! only while the counter keeps a steady rate, which holds the error to about a microsecond.
+//! only while the counter keeps a steady rate, which holds the error to about a microsecond. A jump of either clock
+//! can go unnoticed until the next real reading.
 
 use std::cell::Cell;
 
