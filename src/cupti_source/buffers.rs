@@ -18,7 +18,7 @@ const SLOTS: usize = 16_384;
 const MOST_SPARE_BYTES: usize = 32 << 20;
 const LEAST_SPARE: usize = 8;
 /// Past this much undecoded data, returned buffers are counted and emptied.
-const MOST_BACKLOG_BYTES: usize = 256 << 20;
+pub const MOST_BACKLOG_BYTES: usize = 256 << 20;
 const NOT_LENT: i64 = i64::MAX;
 
 struct Slot {

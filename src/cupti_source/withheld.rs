@@ -8,11 +8,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::buffers::Loans;
+use super::buffers::{Loans, MOST_BACKLOG_BYTES};
 use crate::event::Time;
 
-/// Half of what the worker takes in at once.
-const MOST_BYTES: usize = 128 << 20;
+/// They all come back at once, and the worker must have room for them.
+const MOST_BYTES: usize = MOST_BACKLOG_BYTES / 2;
 /// Buffers that are lent this long after the last progress are not just the end of a deep queue.
 const PATIENCE: Duration = Duration::from_millis(300);
 /// An attempt can hold the program's threads for 3 ms and free nothing.

@@ -247,8 +247,8 @@ impl Correlator {
 
 impl Waiting {
     fn orphan(now: Time) -> Self {
-        let (item, (muted, is_unrecorded, overlapped_switch)) = (Item::Launch(Launch::default()), Default::default());
-        Self { item, since: now, delivered: now, muted, is_unrecorded, overlapped_switch }
+        let item = Item::Launch(Launch::default());
+        Self { item, since: now, delivered: now, muted: false, is_unrecorded: false, overlapped_switch: false }
     }
 
     #[inline]

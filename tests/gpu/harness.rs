@@ -30,6 +30,11 @@ pub fn other_cuptis() -> Vec<String> {
     paths.split(':').map(String::from).collect()
 }
 
+/// Those, and then `None` for the toolkit's own.
+pub fn each_cupti() -> impl Iterator<Item = Option<String>> {
+    other_cuptis().into_iter().map(Some).chain([None])
+}
+
 pub fn nvcc(output: &str, arguments: &[&str]) -> String {
     succeed(command(&["nvcc", "-O2", "-arch=native", "-o", &scratch(output)]).args(arguments));
     scratch(output)

@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use serde_json::Value;
 
-use crate::harness::{GPU, PROGRAMS, built, command, injected, nvcc, other_cuptis, scratch, succeed};
+use crate::harness::{GPU, PROGRAMS, built, command, each_cupti, injected, nvcc, scratch, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::{Metrics, SpanExt, Spans};
 
@@ -132,7 +132,7 @@ fn our_times_outlast_a_profiler_that_replaces_cuptis_clock() {
 #[test]
 fn a_profiler_may_replace_the_clock_behind_a_long_kernel_on_each_release() {
     let _alone = GPU.write();
-    for (index, library) in other_cuptis().into_iter().map(Some).chain([None]).enumerate() {
+    for (index, library) in each_cupti().enumerate() {
         let linked = |library: &String| {
             let (source, library) = (format!("{PROGRAMS}/hosts.cu"), format!("-Xlinker={library}"));
             nvcc(&format!("hosts-{index}"), &[&source, &library, "-Xlinker=-z,lazy"])
@@ -150,10 +150,10 @@ fn a_profiler_may_replace_the_clock_behind_a_long_kernel_on_each_release() {
 #[test]
 fn a_flood_of_launches_beside_a_long_kernel_is_counted_once_on_each_release() {
     let _alone = GPU.write();
-    for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None]) {
+    for library in each_cupti() {
         for budget in ["2%", "100%"] {
             let receiver = Receiver::start();
-            let mut command = injected(&HOSTS, library, &receiver);
+            let mut command = injected(&HOSTS, library.as_deref(), &receiver);
             let output = succeed(command.arg("flood").env("CUPTI_OTEL_OVERHEAD_BUDGET", budget));
             let metrics = Metrics::new(&receiver.metric_requests());
             let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
@@ -288,7 +288,7 @@ fn replay_thirty_million_kernels(mode: &str) -> Metrics {
 fn the_warning_comes_in_just_the_releases_that_leak_and_a_graph_made_on_another_thread_leaks_in_none() {
     let _alone = GPU.write();
     let program = nvcc("launches_after_graphs", &[&format!("{PROGRAMS}/launches_after_graphs.cu")]);
-    for library in other_cuptis().into_iter().map(Some).chain([None]) {
+    for library in each_cupti() {
         let receiver = Receiver::start();
         let output = succeed(&mut injected(&program, library.as_deref(), &receiver));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

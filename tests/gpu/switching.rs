@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use cupti_otel::internal::summary::{FOLDER_VARIABLE, Summary};
 
-use crate::harness::{GPU, PROGRAMS, SCRATCH, injected, nvcc, other_cuptis, scratch, succeed};
+use crate::harness::{GPU, PROGRAMS, SCRATCH, each_cupti, injected, nvcc, other_cuptis, scratch, succeed};
 use crate::support::receiver::Receiver;
 use crate::support::telemetry::Metrics;
 
@@ -42,10 +42,10 @@ fn run(library: Option<&str>, arguments: &[&str]) -> Summary {
 
 fn switch_ten_thousand_times_on_each_release(arguments: &[&str]) {
     let _alone = GPU.write();
-    for library in other_cuptis().iter().map(|path| Some(path.as_str())).chain([None]) {
+    for library in each_cupti() {
         let mut switches = 0;
         let is_enough = (0..8).any(|_| {
-            switches += run(library, arguments).coverage.costs.switches;
+            switches += run(library.as_deref(), arguments).coverage.costs.switches;
             switches >= 10_000
         });
         assert!(is_enough, "{library:?}: {switches}");

@@ -159,9 +159,14 @@ pub fn unpin() {
     PINS.fetch_sub(1, AcqRel);
 }
 
+/// Before 13.0 Update 1, switching off can deadlock with another thread's launch, or wait for an idle GPU.
+fn needs_gate(hooks: &Hooks) -> bool {
+    hooks.cupti.version < VERSION_13_UPDATE_1
+}
+
 /// With the program's threads out of the driver, in the releases that have the gate. Not at all if they stay too long.
 pub fn behind_gate(hooks: &Hooks, action: impl FnOnce()) {
-    if hooks.cupti.version >= VERSION_13_UPDATE_1 {
+    if !needs_gate(hooks) {
         return action();
     }
     // Only their holder may close the gate, or one closer would open it under another.
@@ -227,9 +232,8 @@ impl Rules {
             self.has_refused = true;
             return Ok(());
         }
-        // Before 13.0 Update 1, switching off can deadlock with another thread's launch, or wait for an idle GPU.
         let mut closed = None;
-        if hooks.cupti.version < VERSION_13_UPDATE_1 {
+        if needs_gate(hooks) {
             closed = gate::close(wish == Wish::OnUrgently).filter(|_| on || idle::wait(hooks, self.is_allowed));
             if closed.is_none() {
                 let (wasted, backoff) = (began.elapsed(), if on { BACKOFF_WHEN_OFF } else { BACKOFF });
