@@ -25,10 +25,13 @@ const WINDOW_INTERVAL_NANOS: f64 = 0.25e9;
 /// Shares of the budget. Prices are estimates, so sampling aims below it.
 const AIM: f64 = 0.7;
 const LEAST_FOR_RECORDS: f64 = 0.2;
+const LEAST_FOR_WINDOWS: f64 = 0.1;
 const MOST_FOR_EVENTS: f64 = 0.45;
 const FULL_TRACING_RESUMES: f64 = 0.9;
 /// The share of what there is for records that sampled requests may take from the windows.
 const FOR_REQUESTS: f64 = 0.75;
+/// Once counting alone is over the budget, windows take no more than it costs to record this many steps a second.
+const STEPS_A_SECOND: f64 = 2.0;
 const MOST_GRAPHS: usize = 1 << 16;
 
 /// Nanoseconds of each kind.
@@ -41,6 +44,8 @@ struct Costs {
     /// Records of everything, and events around every replay.
     all_records: f64,
     all_events: f64,
+    /// The sum of the squares of each step's `all_records`. Over their sum, it is that of the usual launch's step.
+    squared_steps: f64,
     /// What was in fact spent on records, switches and events.
     spent: f64,
     /// The part of that outside windows.
@@ -56,6 +61,8 @@ pub struct Governor {
     fresh: Costs,
     /// With the past fading.
     recent: Costs,
+    /// Records of everything since the program last waited for the GPU.
+    this_step: f64,
     unreported: Overhead,
     credit: f64,
     plan: Plan,
@@ -70,6 +77,7 @@ impl Governor {
             nodes: HashMap::default(),
             fresh: Costs::default(),
             recent: Costs::default(),
+            this_step: 0.0,
             unreported: Overhead::default(),
             credit: STARTING_CREDIT,
             plan: Plan::EVERYTHING,
@@ -100,12 +108,16 @@ impl Governor {
         let device_nanos = if call.ran_work() { price.device_nanos } else { 0.0 };
         self.fresh.active += self.activity.add(call, device_nanos as u64) as f64;
         self.fresh.callbacks += price.callbacks;
+        if call.kind == CallKind::Synchronize {
+            self.fresh.squared_steps += std::mem::take(&mut self.this_step).powi(2);
+        }
         if !call.ran_work() {
             return;
         }
         self.prices.learn_from_call(call, nodes);
         self.fresh.attachment += price.attachment;
         self.fresh.all_records += price.records;
+        self.this_step += price.records;
         self.fresh.all_events += price.events;
         if call.weight > 0.0 {
             self.fresh.spent += price.records;
@@ -156,7 +168,10 @@ impl Governor {
         let fixed = (callbacks + all_events / f64::from(time_one_replay_in)) / active;
         let thrift = (1.0 + self.credit / capacity).clamp(0.1, 1.0);
         let for_records = (budget * AIM - fixed).max(budget * LEAST_FOR_RECORDS) * thrift;
-        let for_windows = for_records - (extras / active).min(for_records * FOR_REQUESTS);
+        let mut for_windows = for_records - (extras / active).min(for_records * FOR_REQUESTS);
+        if fixed > budget {
+            for_windows = for_windows.min(self.for_whole_steps().max(budget * LEAST_FOR_WINDOWS));
+        }
         let window = for_windows * WINDOW_INTERVAL_NANOS;
         // A window must be long enough to be worth its two switches.
         let (switches, unit) = (self.prices.switches(), self.prices.of(None).records);
@@ -177,6 +192,12 @@ impl Governor {
         self.plan
     }
 
+    /// The share of the time that `STEPS_A_SECOND` take to record.
+    fn for_whole_steps(&self) -> f64 {
+        let step = (self.recent.squared_steps / self.recent.all_records.max(1.0)).max(self.this_step);
+        STEPS_A_SECOND * (step + self.prices.switches()) / 1e9
+    }
+
     fn account(&mut self, fresh: Costs) {
         let kept = (-fresh.active / MEMORY_NANOS).exp();
         let fade = |old: f64, new: f64| old * kept + new;
@@ -186,6 +207,7 @@ impl Governor {
             callbacks: fade(old.callbacks, fresh.callbacks),
             all_records: fade(old.all_records, fresh.all_records),
             all_events: fade(old.all_events, fresh.all_events),
+            squared_steps: fade(old.squared_steps, fresh.squared_steps),
             extras: fade(old.extras, fresh.extras),
             ..fresh
         };

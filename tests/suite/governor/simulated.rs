@@ -93,6 +93,27 @@ fn eager_decode_is_traced_in_windows_of_whole_steps_within_the_budget() {
 }
 
 #[test]
+fn where_counting_alone_is_over_the_budget_windows_take_only_what_whole_steps_need() {
+    let [small, large] = [100, 1000].map(|launches| {
+        let mut machine = Machine::traced(0.02, 1);
+        while machine.now < 22 * SECOND {
+            for kernel in LAYER.into_iter().cycle().take(launches) {
+                machine.pass(15 * MICROSECOND);
+                machine.launch(kernel);
+            }
+            machine.synchronize();
+        }
+        let steps = machine.launches.chunks(launches).filter(|step| step[0].0 > 2 * SECOND);
+        let whole = steps.filter(|step| step.iter().all(|launch| launch.2)).count();
+        assert!(whole >= 20, "{whole} of {launches} launches in 20 s");
+        let coverage = machine.coverage(2 * SECOND, machine.now);
+        check_totals(machine, 1e-3);
+        coverage
+    });
+    assert!(small < 0.7 * large, "{small} and {large}");
+}
+
+#[test]
 fn graph_decode_stays_within_the_budget_whether_synced_or_queued() {
     for between_waits in [1, 100] {
         let (machine, slowdown) = slowdown(0.02, |machine| replays(machine, 5000, between_waits));
