@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -110,6 +111,9 @@ class Run:
         self.results: Json = {"arguments": sys.argv[1:], "notes": [], "clock": {}, "received": {}}
         self.results |= {"memory": {}, "turns": {}, "profiles": {}, "start_up": {}, "accuracy": [], "slowness": {}}
         self.variants: list[Variant] = [KNOWN[name] for name in options.variants] + options.extra
+        if options.crews > 1:
+            # A crew has few rounds, and a comparison can use only those that its variants share.
+            self.variants = [dataclasses.replace(variant, every=1) for variant in self.variants]
         self.timed = self.workers(self.variants if {"turns", "memory", "profile"} & set(options.parts) else [])
         self.crews = [self.timed, *(self.workers(self.variants, f"-{n + 1}") for n in range(1, options.crews))]
         self.all_timed = [worker for crew in self.crews for worker in crew]

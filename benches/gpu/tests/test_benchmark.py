@@ -136,10 +136,11 @@ def benchmark(folder, options):
 
 
 def test_each_crew_has_its_own_processes_and_turns(tmp_path):
-    status, results = benchmark(tmp_path, "--parts=turns --variants=untraced,auto --crews=2 --thread-seconds=1")
+    status, results = benchmark(tmp_path, "--parts=turns --variants=control,auto --crews=2 --thread-seconds=1")
     assert (status, list(results["received"])) == (0, ["auto", "auto-2"])
-    for times in results["turns"]["eager"]["seconds"].values():
-        assert {int(number) // stats.ROUNDS_A_CREW for number in times} == {0, 1}
+    control, auto = results["turns"]["eager"]["seconds"].values()
+    assert {int(number) // stats.ROUNDS_A_CREW for number in auto} == {0, 1}
+    assert control.keys() == auto.keys()
 
 
 def test_a_process_that_is_slow_for_good_is_levelled_before_its_tracer_is_attached(tmp_path):
