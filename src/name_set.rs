@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::event::NameId;
 
-pub struct NameSet(Box<[AtomicU64]>);
+const WORDS: usize = NameId::LIMIT as usize / 64;
+
+pub struct NameSet(Box<[AtomicU64; WORDS]>);
 
 impl Default for NameSet {
     fn default() -> Self {
-        Self((0..NameId::LIMIT / 64).map(|_| AtomicU64::new(0)).collect())
+        Self(Box::new([const { AtomicU64::new(0) }; WORDS]))
     }
 }
 

@@ -187,11 +187,11 @@ impl Grid {
     pub unsafe fn blocks(self, words: *const u64) -> u32 {
         // SAFETY: the offsets are those of the headers, as the layout test checks.
         let grid = unsafe {
-            match self {
-                _ if words.is_null() => None,
-                Self::AfterFunction => words.add(1).cast::<[u32; 3]>().as_ref(),
-                Self::InConfiguration => (*words as *const [u32; 3]).as_ref(),
-            }
+            words.as_ref().and_then(|&first| {
+                // Launches of both kinds alternate, so a branch would often be mispredicted.
+                let is_after = matches!(self, Self::AfterFunction);
+                std::hint::select_unpredictable(is_after, words.add(1).cast(), first as *const [u32; 3]).as_ref()
+            })
         };
         grid.map_or(0, |grid| grid.iter().fold(1, |blocks: u32, side| blocks.saturating_mul(*side)))
     }

@@ -64,13 +64,21 @@ pub static HOOKS: OnceLock<Hooks> = OnceLock::new();
 pub unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     // SAFETY: passed on from CUPTI.
     unsafe {
-        if !counting::is_inner_launch(domain, id, data) || subscription::exists() {
-            take_callback(domain, id, data);
+        if !counting::takes(domain, id, data) {
+            take_callback_rarely(domain, id, data);
         }
     }
 }
 
-/// Apart, so that a callback that needs nothing does not even save registers. With C's ABI, the call is a jump.
+/// Has the compiler lay the short way out straight, without also making the long way small and slow.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn take_callback_rarely(domain: u32, id: u32, data: *const c_void) {
+    // SAFETY: passed on from CUPTI.
+    unsafe { take_callback(domain, id, data) }
+}
+
+/// Apart, so that the short way stays short. With C's ABI, the call is a jump.
 #[inline(never)]
 unsafe extern "C" fn take_callback(domain: u32, id: u32, data: *const c_void) {
     // SAFETY: passed on from CUPTI.
@@ -81,10 +89,7 @@ unsafe extern "C" fn take_callback(domain: u32, id: u32, data: *const c_void) {
         // SAFETY: CUPTI passes the domain's own kind of data, valid until we return.
         unsafe {
             match domain {
-                abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => {
-                    let (callback, data) = ((domain, id), &*data.cast());
-                    hooks.count(callback, data).or_else(|| hooks.on_call(callback, data))
-                }
+                abi::CB_DOMAIN_DRIVER_API | abi::CB_DOMAIN_RUNTIME_API => hooks.on_call((domain, id), &*data.cast()),
                 _ => hooks.on_notice(domain, id, data),
             }
         }
@@ -178,7 +183,8 @@ impl Hooks {
         sampling: Option<&Sampling>,
         data: &CallbackData,
     ) -> Option<()> {
-        let is_traced = function.is_traced && health::get() == Health::Well;
+        let is_inner = function.kind == CallKind::Kernel && counting::is_inner(callback, data);
+        let is_traced = function.is_traced && !is_inner && health::get() == Health::Well;
         // SAFETY: passed on from the callback. At exit the result is set, and is an error code where the catalog says so.
         unsafe {
             if data.site == abi::API_ENTER {

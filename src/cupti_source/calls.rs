@@ -5,14 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::abi::{self, CallbackData};
 use super::callbacks::Hooks;
 use super::catalog::{Function, Role};
+use super::counting::Precedent;
 use super::cuda::{Handle, NOT_READY};
 use super::graphs::Replayed;
 use super::inbox::Inbox;
-use super::open_calls::{OpenCall, during_call};
+use super::open_calls::{self, OpenCall, during_call};
 use super::pacer::{Decision, Launching};
 use super::profiler::activity;
 use super::switch::{self, State};
-use super::{collection, decode, driver, faults, this_thread, thread_context};
+use super::{collection, decode, driver, faults, thread_context};
 use crate::event::{Call, CallKind, CorrelationId, CudaError, DeviceId, Direction, NameId, Site, Time};
 
 /// What a null stream means in the functions for the per-thread default stream.
@@ -26,9 +27,8 @@ impl Hooks {
         if let Role::Profiler(on) = function.role {
             return collection::profiler_switched(on);
         }
-        let open = &this_thread::get().calls;
         // The driver calls inside a runtime call have its correlation id, and add to it.
-        if open.borrow_mut().innermost().is_some_and(|outer| outer.correlation == data.correlation)
+        if open_calls::get().innermost().is_some_and(|outer| outer.correlation == data.correlation)
             || (function.kind == CallKind::Other && driver::is_our_thread())
         {
             return;
@@ -66,7 +66,7 @@ impl Hooks {
             self.waits.begin(start);
         }
         let call = OpenCall::new(callback, data.correlation, start, records, decision);
-        open.borrow_mut().push(OpenCall { is_muted, kernel, variant, executable, is_dynamic, is_watched, ..call });
+        open_calls::get().push(OpenCall { is_muted, kernel, variant, executable, is_dynamic, is_watched, ..call });
     }
 
     /// # Safety
@@ -84,7 +84,7 @@ impl Hooks {
         let read = arguments.map(|arguments| unsafe { arguments.read(data.arguments, code == 0) });
         let mut lacks_direction = false;
         let finished = {
-            let mut open = this_thread::get().calls.borrow_mut();
+            let mut open = open_calls::get();
             let call = open.find(data.correlation)?;
             if let Some((bytes, direction)) = read {
                 call.bytes = bytes;
@@ -147,7 +147,7 @@ impl Hooks {
         }
         let error = if code == 0 { None } else { error_of(call.callback.0, code) };
         let (parent, step) = thread_context::current();
-        inbox.post_call(Call {
+        let posted = Call {
             start: call.start.min(end),
             end,
             correlation,
@@ -166,7 +166,11 @@ impl Hooks {
             weight: if has_all_records { call.decision.weight } else { 0.0 },
             parent,
             step,
-        });
+        };
+        if function.kind == CallKind::Kernel && has_no_records && call.decision.is_skipped {
+            Precedent::set(&posted, call.records, data.context_id);
+        }
+        inbox.post_call(posted);
         if let Some(error) = error {
             report_if_fault(error);
         }
@@ -187,14 +191,14 @@ impl Hooks {
             self.cuda.as_ref().filter(|_| is_wanted && !activity::is_handed_over() && !data.context.is_null())?;
         // SAFETY: the stream is the second argument, and the callback's context is current.
         let started = unsafe { self.timer.start(cuda, data.context, stream(is_per_thread, data)) };
-        this_thread::get().calls.borrow_mut().timing = started;
+        open_calls::get().timing = started;
         Some(())
     }
 
     /// # Safety
     /// `data` must be that of the running exit callback of `cuGraphLaunch`, and `code` its result.
     pub(super) unsafe fn finish_timing(&self, is_per_thread: bool, code: u32, data: &CallbackData) -> Option<()> {
-        let started = this_thread::get().calls.borrow_mut().timing.take()?;
+        let started = open_calls::get().timing.take()?;
         // SAFETY: the launch has just returned, and the context and stream are its own.
         unsafe {
             let replay = (code == 0).then(|| {

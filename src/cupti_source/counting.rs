@@ -1,8 +1,9 @@
 //! A short way through the commonest callbacks: those of a kernel launch that is only counted.
 //!
 //! A framework leaves the caches and the branch predictor cold between launches, so a launch costs by the lines of code
-//! that it touches and the branches that it takes. This does what `calls` would do, in one straight run of code. It
-//! leaves any callback to `calls` if something is unusual, and that may be the exit of a launch that it entered.
+//! that it touches and the branches that it takes. So this only repeats what `calls` did for an earlier launch on the
+//! same thread, its [`Precedent`]. It leaves any callback to `calls` if something differs, and that may be the exit of
+//! a launch that it entered. It makes no system call that can fail, so `errno` needs no keeping.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
@@ -10,108 +11,151 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::{self, CallbackData};
 use super::callbacks::{HOOKS, Hooks};
+use super::catalog::Function;
 use super::health::{self, Health};
 use super::inbox::Inbox;
-use super::open_calls::OpenCall;
-use super::pacer::Decision;
+use super::open_calls::{self, OpenCall};
+use super::pacer::{Decision, Pacer};
+use super::profiler::subscription;
 use super::switch::State;
-use super::{collection, this_thread, thread_context};
-use crate::event::{Call, CallKind, CorrelationId, NameId};
+use super::this_thread::{self, ThisThread};
+use super::thread_context::{self, ThreadContext};
+use super::{collection, foreign_context};
+use crate::event::{Call, CallKind, CorrelationId, NameId, Parent};
 use crate::guest::tripwire;
 
 const NO_LAUNCH: u64 = u64::MAX;
+/// No domain is 0.
+const NO_CALLBACK: (u32, u32) = (0, 0);
 
-/// The correlation id of a runtime launch that is under way. If another thread overwrites it, only time is lost.
+/// The correlation id of a counted launch that is under way. If another thread overwrites it, only time is lost.
 static OUTER_LAUNCH: AtomicU64 = AtomicU64::new(NO_LAUNCH);
 
-/// Whether it is known to be the driver's launch inside the runtime's, which adds nothing to that. It runs unguarded,
-/// so it must neither panic nor call anything.
+/// A thread's latest launch that the pacer was asked about and did not want, and what held then.
+pub struct Precedent {
+    /// Each launch that follows it writes in what differs.
+    call: Call,
+    /// That of the launch that is under way.
+    callback: (u32, u32),
+    records: State,
+    context_id: u32,
+    scope: ThreadContext,
+    pacer: &'static Pacer,
+    inbox: &'static Inbox,
+}
+
+/// False if the callback is left to `calls`.
 ///
 /// # Safety
 /// The arguments must be those of the running callback.
 #[inline(always)]
-pub unsafe fn is_inner_launch(domain: u32, id: u32, data: *const c_void) -> bool {
-    domain == abi::CB_DOMAIN_DRIVER_API
-        // SAFETY: that is this domain's kind of data.
-        && unsafe { data.cast::<CallbackData>().as_ref() }
-            .is_some_and(|data| u64::from(data.correlation) == OUTER_LAUNCH.load(Relaxed))
-        && HOOKS.get().and_then(|hooks| hooks.catalog.get(domain, id)).is_some_and(|function| function.is_plain_launch)
+pub unsafe fn takes(domain: u32, id: u32, data: *const c_void) -> bool {
+    // SAFETY: the caller's promise.
+    health::catch(|| unsafe { count((domain, id), data) }.is_some()).unwrap_or(true)
 }
 
-impl Hooks {
-    /// `None` if the callback is left to `calls`.
-    ///
-    /// # Safety
-    /// `data` must be that of this running callback, of one of the two domains of API calls.
-    #[inline(always)]
-    pub(super) unsafe fn count(&self, callback: (u32, u32), data: &CallbackData) -> Option<()> {
-        let function = self.catalog.get(callback.0, callback.1)?;
-        usually(function.is_plain_launch & (health::get() == Health::Well))?;
-        // Correlation ids come round again.
-        if OUTER_LAUNCH.load(Relaxed) != NO_LAUNCH {
-            OUTER_LAUNCH.store(NO_LAUNCH, Relaxed);
-        }
-        let records = State::now();
-        usually(records.is_off())?;
-        let mut open = this_thread::get().calls.try_borrow_mut().ok()?;
-        let entered = open.innermost().map(|call| &*call).filter(|call| call.correlation == data.correlation);
-        if entered.is_some_and(|outer| outer.callback != callback) {
-            return Some(());
-        }
-        let ((parent, step), now) = (thread_context::current(), this_thread::get().clock.now());
-        if data.site == abi::API_ENTER {
-            usually(entered.is_none() & collection::is_on())?;
-            // SAFETY: a launch's symbol is null or a C string.
-            let (pacer, kernel) = (self.pacer.as_ref()?, unsafe { self.kernels.name(data.symbol) });
-            usually(pacer.skips(kernel, parent, step))?;
-            tripwire::pass("entry of a counted launch");
-            open.push(OpenCall {
-                kernel,
-                ..OpenCall::new(callback, data.correlation, now, records, Decision::SKIPPED)
-            });
-            let is_outer = callback.0 == abi::CB_DOMAIN_RUNTIME_API;
-            OUTER_LAUNCH.store(if is_outer { data.correlation.into() } else { NO_LAUNCH }, Relaxed);
-            return Some(());
-        }
-        // SAFETY: at exit the result is set.
-        let (call, code) = (entered?, *unsafe { data.result.as_ref() }?);
-        usually((code == 0) & (call.records == records) & !call.is_muted & (call.kernel != NameId::UNKNOWN))?;
-        let OpenCall { start, kernel, bytes, direction, module_bytes, captured, .. } = *call;
-        open.count -= 1;
-        drop(open);
-        tripwire::pass("exit of a counted launch");
-        let inbox = Inbox::get();
-        // SAFETY: the launch succeeded, and the catalog chose the reader by this function's name.
-        let (variant, device) = unsafe { (function.grid.blocks(data.arguments), self.device(data)) };
-        inbox.post_call(Call {
-            start: start.min(now),
-            end: now,
-            correlation: CorrelationId(data.correlation),
-            thread: inbox.thread(),
-            device,
-            function: function.name,
-            kind: CallKind::Kernel,
-            error: None,
-            kernel,
-            variant,
-            bytes,
-            direction,
-            module_bytes,
-            captured,
-            weight: 0.0,
-            parent,
-            step,
-        });
+/// Whether a launch is known to be the driver's inside a counted one of the runtime's, and so adds nothing.
+#[inline(always)]
+pub fn is_inner(callback: (u32, u32), data: &CallbackData) -> bool {
+    (callback.0 == abi::CB_DOMAIN_DRIVER_API) & (u64::from(data.correlation) == OUTER_LAUNCH.load(Relaxed))
+}
+
+#[inline(always)]
+unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
+    let hooks = HOOKS.get()?;
+    let function = hooks.catalog.get(callback.0, callback.1)?;
+    require(function.is_plain_launch && !subscription::exists())?;
+    // SAFETY: the catalog has only API calls, and that is their kind of data.
+    let data = unsafe { data.cast::<CallbackData>().as_ref() }?;
+    if is_inner(callback, data) {
+        return Some(());
+    }
+    let this = this_thread::get();
+    let mut open = this.calls.try_borrow_mut().ok()?;
+    require(open.count == 0)?;
+    let precedent = open.precedent.as_mut()?;
+    require(precedent.records == State::now() && health::get() == Health::Well)?;
+    if data.site == abi::API_ENTER {
+        precedent.enter(hooks, this, callback, data)
+    } else {
+        // SAFETY: it is the exit of this launch function.
+        unsafe { precedent.exit(function, this, callback, data) }
+    }
+}
+
+impl Precedent {
+    /// For `calls`, at the exit of such a launch.
+    pub fn set(call: &Call, records: State, context_id: u32) -> Option<()> {
+        let (pacer, inbox, scope) = (HOOKS.get()?.pacer.as_ref()?, Inbox::get(), this_thread::get().context.get());
+        let Call { thread, device, parent, step, .. } = *call;
+        let call = Call { kind: CallKind::Kernel, weight: 0.0, thread, device, parent, step, ..Call::default() };
+        let callback = NO_CALLBACK;
+        open_calls::get().precedent = Some(Self { call, callback, records, context_id, scope, pacer, inbox });
         Some(())
     }
+
+    /// The launch that is under way, which is left to `calls` from now on.
+    #[inline]
+    pub fn hand_over(&mut self) -> Option<OpenCall> {
+        require(self.callback != NO_CALLBACK)?;
+        let (Call { correlation, start, kernel, .. }, callback) = (self.call, self.callback);
+        self.end();
+        Some(OpenCall { kernel, ..OpenCall::new(callback, correlation.0, start, self.records, Decision::SKIPPED) })
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, hooks: &Hooks, this: &ThisThread, callback: (u32, u32), data: &CallbackData) -> Option<()> {
+        require(self.callback.0 == NO_CALLBACK.0 && collection::is_on() && self.is_in_scope(this))?;
+        self.call.start = this.clock.now();
+        self.call.kernel = hooks.kernels.remembered(data.symbol)?;
+        require(self.call.kernel != NameId::UNKNOWN && self.pacer.skips(self.call.kernel))?;
+        tripwire::pass("entry of a counted launch");
+        (self.callback, self.call.correlation) = (callback, CorrelationId(data.correlation));
+        let is_outer = callback.0 == abi::CB_DOMAIN_RUNTIME_API;
+        OUTER_LAUNCH.store(if is_outer { data.correlation.into() } else { NO_LAUNCH }, Relaxed);
+        Some(())
+    }
+
+    #[inline(always)]
+    unsafe fn exit(
+        &mut self,
+        function: &Function,
+        this: &ThisThread,
+        callback: (u32, u32),
+        data: &CallbackData,
+    ) -> Option<()> {
+        require(self.callback == callback && self.call.correlation.0 == data.correlation)?;
+        // SAFETY: at exit the result is set.
+        require(*unsafe { data.result.as_ref() }? == 0 && data.context_id == self.context_id)?;
+        tripwire::pass("exit of a counted launch");
+        self.call.end = this.clock.now();
+        require(self.call.start <= self.call.end)?;
+        // SAFETY: the launch succeeded, and the catalog chose the reader by this function's name.
+        (self.call.function, self.call.variant) = (function.name, unsafe { function.grid.blocks(data.arguments) });
+        require(self.inbox.try_post_call(&self.call))?;
+        self.end();
+        Some(())
+    }
+
+    #[inline(always)]
+    fn end(&mut self) {
+        self.callback = NO_CALLBACK;
+        // Correlation ids come round again.
+        OUTER_LAUNCH.store(NO_LAUNCH, Relaxed);
+    }
+
+    #[inline(always)]
+    fn is_in_scope(&self, this: &ThisThread) -> bool {
+        #[cold]
+        #[inline(never)]
+        fn is_under(parent: &Option<Parent>) -> bool {
+            thread_context::current().0 == *parent
+        }
+        this.context.get().words() == self.scope.words() && (!foreign_context::exists() || is_under(&self.call.parent))
+    }
 }
 
-/// Has the compiler move the other case out of the way.
 #[inline(always)]
-fn usually(holds: bool) -> Option<()> {
-    #[cold]
-    fn otherwise() -> Option<()> {
-        None
-    }
-    if holds { Some(()) } else { otherwise() }
+fn require(holds: bool) -> Option<()> {
+    holds.then_some(())
 }

@@ -57,6 +57,11 @@ pub unsafe fn walk<T>(
 }
 
 #[inline]
+pub fn exists() -> bool {
+    VARIABLE.get().is_some()
+}
+
+#[inline]
 pub fn current() -> Option<Parent> {
     read(VARIABLE.get()?)
 }

@@ -55,6 +55,12 @@ pub fn guard<T>(hook: impl FnOnce() -> T) -> Option<T> {
 #[inline]
 pub fn contain<T>(hook: impl FnOnce() -> T) -> Option<T> {
     let _errno = os::KeptErrno::new();
+    catch(hook)
+}
+
+/// For a hook that leaves `errno` alone.
+#[inline(always)]
+pub fn catch<T>(hook: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(hook)).map_err(report_panic).ok()
 }
 

@@ -31,6 +31,8 @@ pub static NAMES: LazyLock<Names> = LazyLock::new(Names::default);
 static INBOX: AtomicPtr<Inbox> = AtomicPtr::new(ptr::null_mut());
 
 /// An event that would own memory is posted in parts: its text and members, then the rest.
+// After a smaller tag, the compiler would copy a call in pieces that straddle its fields, which stalls the processor.
+#[repr(u64)]
 pub enum Note {
     Whole(Event),
     Text { thread: ThreadId, is_first: bool, length: u8, bytes: [u8; TEXT_CHUNK] },
@@ -119,6 +121,12 @@ impl Inbox {
     #[inline(always)]
     pub fn post_call(&self, call: Call) {
         self.post_part(Note::Whole(Event::Call(call)));
+    }
+
+    /// False if there is no room, which is not counted as a loss.
+    #[inline(always)]
+    pub fn try_post_call(&self, call: &Call) -> bool {
+        self.queue.push(Note::Whole(Event::Call(*call)), RESERVED).is_ok()
     }
 
     #[cold]

@@ -8,16 +8,15 @@ use super::inbox::NAMES;
 use crate::event::NameId;
 
 const SLOTS: usize = 1 << 11;
-const NAME_BITS: u64 = NameId::LIMIT as u64 - 1;
 
 pub struct Kernels {
     /// Each holds the rest of an address's hash above its name's id.
-    by_address: Box<[AtomicU64]>,
+    by_address: Box<[AtomicU64; SLOTS]>,
 }
 
 impl Default for Kernels {
     fn default() -> Self {
-        Self { by_address: (0..SLOTS).map(|_| AtomicU64::new(0)).collect() }
+        Self { by_address: Box::new([const { AtomicU64::new(0) }; SLOTS]) }
     }
 }
 
@@ -26,22 +25,29 @@ impl Kernels {
     /// `symbol` must be null or a C string that stays as it is until code is next unloaded.
     #[inline(always)]
     pub unsafe fn name(&self, symbol: *const c_char) -> NameId {
-        let hash = (symbol.addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (slot, tag) = (&self.by_address[(hash >> (64 - SLOTS.ilog2())) as usize], hash << 16);
-        let known = slot.load(Relaxed);
-        if known & !NAME_BITS == tag {
-            return NameId((known & NAME_BITS) as u32);
-        }
         // SAFETY: the caller's promise.
-        unsafe { Self::learn(symbol, slot, tag) }
+        self.remembered(symbol).unwrap_or_else(|| unsafe { self.learn(symbol) })
+    }
+
+    #[inline(always)]
+    pub fn remembered(&self, symbol: *const c_char) -> Option<NameId> {
+        let (slot, tag) = self.place(symbol);
+        let name = slot.load(Relaxed) ^ tag;
+        (name < NameId::LIMIT.into()).then_some(NameId(name as u32))
     }
 
     #[cold]
-    unsafe fn learn(symbol: *const c_char, slot: &AtomicU64, tag: u64) -> NameId {
+    unsafe fn learn(&self, symbol: *const c_char) -> NameId {
         // SAFETY: the caller's promise.
-        let name = unsafe { NAMES.intern_c(symbol) };
+        let (name, (slot, tag)) = (unsafe { NAMES.intern_c(symbol) }, self.place(symbol));
         slot.store(tag | u64::from(name.0), Relaxed);
         name
+    }
+
+    #[inline(always)]
+    fn place(&self, symbol: *const c_char) -> (&AtomicU64, u64) {
+        let hash = (symbol.addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (&self.by_address[(hash >> (64 - SLOTS.ilog2())) as usize], hash << NameId::LIMIT.ilog2())
     }
 
     /// The address of an unloaded kernel's name is used again.

@@ -1,5 +1,8 @@
 //! The API calls that a thread has entered and not yet left.
 
+use std::cell::RefMut;
+
+use super::counting::Precedent;
 use super::cuda::Handle;
 use super::pacer::Decision;
 use super::replay_timer::Started;
@@ -55,17 +58,18 @@ impl OpenCall {
     }
 }
 
-/// In this order, so that the count shares a cache line with the first call.
+/// In this order, so that what `counting` reads is together.
 #[repr(C)]
 pub struct OpenCalls {
     pub count: usize,
+    pub precedent: Option<Precedent>,
     /// Innermost last.
     calls: [Option<OpenCall>; MOST_OPEN_CALLS],
     pub timing: Option<Started>,
 }
 
 impl OpenCalls {
-    pub const NONE: Self = Self { calls: [None; MOST_OPEN_CALLS], count: 0, timing: None };
+    pub const NONE: Self = Self { calls: [None; MOST_OPEN_CALLS], count: 0, precedent: None, timing: None };
 
     #[inline]
     pub fn innermost(&mut self) -> Option<&mut OpenCall> {
@@ -111,7 +115,17 @@ impl OpenCalls {
     }
 }
 
+/// This thread's, with any launch that `counting` has entered.
+#[inline]
+pub fn get() -> RefMut<'static, OpenCalls> {
+    let mut open = this_thread::get().calls.borrow_mut();
+    if let Some(launch) = open.precedent.as_mut().and_then(Precedent::hand_over) {
+        open.push(launch);
+    }
+    open
+}
+
 /// Adds to the call that this thread is in, if it is in one.
 pub fn during_call<T>(note: impl FnOnce(&mut OpenCall) -> T) -> Option<T> {
-    this_thread::get().calls.borrow_mut().innermost().map(note)
+    get().innermost().map(note)
 }

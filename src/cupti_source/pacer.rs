@@ -1,7 +1,7 @@
 //! Puts the governor's choices into effect at the entry of each launch, under `auto`.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -28,29 +28,31 @@ pub struct Decision {
     /// Holds only if the records stay on for the whole call.
     pub weight: f32,
     pub is_chosen: bool,
+    pub is_skipped: bool,
     pub is_timed_whole: bool,
     /// `switch::unpin` is owed.
     pub is_pinned: bool,
 }
 
 impl Decision {
-    pub const AS_IT_COMES: Self = Self { weight: 1.0, is_chosen: false, is_timed_whole: false, is_pinned: false };
-    pub const SKIPPED: Self = Self { weight: Call::SINGLED_OUT, ..Self::AS_IT_COMES };
+    pub const AS_IT_COMES: Self =
+        Self { weight: 1.0, is_chosen: false, is_skipped: false, is_timed_whole: false, is_pinned: false };
+    pub const SKIPPED: Self = Self { weight: Call::SINGLED_OUT, is_skipped: true, ..Self::AS_IT_COMES };
 }
 
 struct Choosing {
     chooser: Chooser,
     /// What `skips_left` began at.
     skips_granted: i64,
+    /// The span and step of the latest launch that it was asked about.
+    scope: (u64, StepId),
 }
 
-/// In this order, so that what a skipped launch reads is together. Only the holder of `choosing` writes the scope.
+/// In this order, so that what a skipped launch reads is together.
 #[repr(C, align(64))]
 pub struct Pacer {
     /// Launches that the chooser has said it would skip, and so need not be asked about. It can go below 0.
     skips_left: AtomicI64,
-    /// The span and step of the latest launch.
-    scope: (AtomicU64, AtomicU32),
     has_waited: AtomicBool,
     /// The kernels that have been recorded.
     known: NameSet,
@@ -62,10 +64,11 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(environment: &Environment) -> Self {
-        let choosing = Mutex::new(Choosing { chooser: Chooser::new(os::random()), skips_granted: 0 });
-        let (skips_left, scope, has_waited, known, charged, credit) = Default::default();
+        let choosing =
+            Mutex::new(Choosing { chooser: Chooser::new(os::random()), skips_granted: 0, scope: (0, StepId(0)) });
+        let (skips_left, has_waited, known, charged, credit) = Default::default();
         let is_restless = environment.get(RESTLESS_VARIABLE).is_some();
-        Self { skips_left, scope, has_waited, known, choosing, charged, credit, is_restless }
+        Self { skips_left, has_waited, known, choosing, charged, credit, is_restless }
     }
 
     /// For the worker: tells the governor what only we know, and takes its plan.
@@ -97,13 +100,10 @@ impl Pacer {
         self.has_waited.store(true, Relaxed);
     }
 
-    /// Stands for `decide` if it is true: the launch is not to be recorded.
+    /// For a launch in the same span and step as one that was skipped. If it is true, it stands for `decide`.
     #[inline(always)]
-    pub fn skips(&self, kernel: NameId, parent: Option<Parent>, step: StepId) -> bool {
-        // One test for all, since a cold branch costs more than the loads.
-        let is_like_the_last =
-            self.is_in_scope(parent, step) & !self.has_waited.load(Relaxed) & self.known.contains(kernel);
-        is_like_the_last && self.skips_left.fetch_sub(1, Relaxed) > 0
+    pub fn skips(&self, kernel: NameId) -> bool {
+        !self.has_waited.load(Relaxed) && self.known.contains(kernel) && self.skips_left.fetch_sub(1, Relaxed) > 0
     }
 
     #[inline(always)]
@@ -121,7 +121,8 @@ impl Pacer {
             Choice::Skip if !State::now().is_off() => switch::steer(hooks, false),
             _ => {}
         }
-        Decision { weight: choice.weight(), is_chosen: matches!(choice, Choice::Record(_)), is_timed_whole, is_pinned }
+        let (is_chosen, is_skipped) = (matches!(choice, Choice::Record(_)), choice == Choice::Skip);
+        Decision { weight: choice.weight(), is_chosen, is_skipped, is_timed_whole, is_pinned }
     }
 
     /// Also whether to time it whole, if it is not recorded. `None` while another thread chooses.
@@ -129,9 +130,8 @@ impl Pacer {
     fn choose(&self, launching: Launching, parent: Option<Parent>, step: StepId) -> Option<(Choice, bool)> {
         let mut choosing = self.try_choosing()?;
         let has_waited = self.has_waited.load(Relaxed) && self.has_waited.swap(false, Relaxed);
-        let starts_step = !self.is_in_scope(parent, step) || has_waited;
-        self.scope.0.store(span_of(parent), Relaxed);
-        self.scope.1.store(step.0, Relaxed);
+        let scope = (span_of(parent), step);
+        let starts_step = std::mem::replace(&mut choosing.scope, scope) != scope || has_waited;
         let request = parent.filter(Parent::is_sampled).map(trace_of);
         let (nodes, need) = match launching {
             Launching::Kernel(name) if !self.known.contains(name) => (None, Need::IfAffordable),
@@ -158,11 +158,6 @@ impl Pacer {
             choosing.chooser.skipped(used as u64);
         }
         Some(choosing)
-    }
-
-    #[inline(always)]
-    fn is_in_scope(&self, parent: Option<Parent>, step: StepId) -> bool {
-        (self.scope.0.load(Relaxed) == span_of(parent)) & (self.scope.1.load(Relaxed) == step.0)
     }
 }
 
@@ -199,37 +194,25 @@ mod tests {
     }
 
     #[test]
-    fn a_launch_goes_unasked_only_if_it_is_like_the_last() {
-        let (pacer, parent) = (skipping(), Parent { trace_id: [1; 16], span_id: [1; 8], flags: 1 });
-        assert!(!pacer.skips(NameId(71), None, StepId(0)));
-        assert!(!pacer.skips(KERNEL, Some(parent), StepId(0)));
-        assert!(!pacer.skips(KERNEL, None, StepId(1)));
-        assert!(pacer.skips(KERNEL, None, StepId(0)));
+    fn a_new_kernel_and_the_launch_after_a_wait_are_asked_about() {
+        let pacer = skipping();
+        assert!(!pacer.skips(NameId(71)) && pacer.skips(KERNEL));
         pacer.note_wait();
-        assert!(!pacer.skips(KERNEL, None, StepId(0)));
-    }
-
-    #[test]
-    fn the_same_span_id_in_another_trace_or_sampled_late_is_asked_about() {
-        let (pacer, parent) = (skipping(), Parent { trace_id: 1_u128.to_be_bytes(), span_id: [1; 8], flags: 0 });
-        while pacer.choose(Launching::Kernel(KERNEL), Some(parent), StepId(0)).unwrap().0 != Choice::Skip {}
-        assert!(!pacer.skips(KERNEL, Some(Parent { flags: 1, ..parent }), StepId(0)));
-        assert!(!pacer.skips(KERNEL, Some(Parent { trace_id: 2_u128.to_be_bytes(), ..parent }), StepId(0)));
-        assert!(pacer.skips(KERNEL, Some(parent), StepId(0)));
+        assert!(!pacer.skips(KERNEL));
     }
 
     #[test]
     fn a_new_plan_takes_the_skips_back() {
         let pacer = skipping();
         pacer.consult(&mut Governor::new(0.02));
-        assert!(!pacer.skips(KERNEL, None, StepId(0)));
+        assert!(!pacer.skips(KERNEL));
         assert_eq!(choose(&pacer), Choice::Record(1.0));
     }
 
     #[test]
     fn launches_that_go_unasked_still_bring_the_next_window_nearer() {
         let (pacer, mut asked, mut recorded) = (skipping(), 0, 0);
-        for _ in (0..200_000).filter(|_| !pacer.skips(KERNEL, None, StepId(0))) {
+        for _ in (0..200_000).filter(|_| !pacer.skips(KERNEL)) {
             asked += 1;
             recorded += usize::from(choose(&pacer) != Choice::Skip);
         }

@@ -24,12 +24,13 @@ struct Reading {
     time: Time,
     /// Since the reading before.
     rate: u32,
-    is_steady: bool,
+    /// `REACH` while the rate is steady, and otherwise 0.
+    reach: u32,
 }
 
 impl QuickClock {
     pub const fn new() -> Self {
-        Self(Cell::new(Reading { ticks: 0, time: Time(0), rate: 0, is_steady: false }))
+        Self(Cell::new(Reading { ticks: 0, time: Time(0), rate: 0, reach: 0 }))
     }
 
     #[inline(always)]
@@ -43,7 +44,7 @@ impl QuickClock {
         let last = self.0.get();
         let elapsed = ticks.wrapping_sub(last.ticks);
         let nanos = elapsed.wrapping_mul(last.rate.into()) >> POINT;
-        (last.is_steady & (elapsed < REACH)).then_some(Time(last.time.0.wrapping_add(nanos as i64)))
+        (elapsed < last.reach.into()).then_some(Time(last.time.0.wrapping_add(nanos as i64)))
     }
 
     #[cold]
@@ -62,7 +63,7 @@ impl QuickClock {
             let rate = rate.try_into().unwrap_or(0);
             // After a long gap, a reading that was interrupted would hardly change the rate.
             let is_steady = elapsed < 2 * REACH && last.rate.abs_diff(rate) < rate / AGREEMENT;
-            self.0.set(Reading { ticks, time, rate, is_steady });
+            self.0.set(Reading { ticks, time, rate, reach: if is_steady { REACH as u32 } else { 0 } });
         }
     }
 }

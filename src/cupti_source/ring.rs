@@ -19,7 +19,7 @@ struct Slot<T> {
 
 /// Values that are still in it when it is dropped are leaked.
 pub struct Ring<T, const CAPACITY: usize> {
-    slots: Box<[Slot<T>]>,
+    slots: Box<[Slot<T>; CAPACITY]>,
     claimed: AtomicUsize,
     taken: AtomicUsize,
 }
@@ -30,7 +30,8 @@ unsafe impl<T: Send, const CAPACITY: usize> Sync for Ring<T, CAPACITY> {}
 impl<T, const CAPACITY: usize> Default for Ring<T, CAPACITY> {
     fn default() -> Self {
         let slot = |_| Slot { written: AtomicUsize::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) };
-        Self { slots: (0..CAPACITY).map(slot).collect(), claimed: AtomicUsize::new(0), taken: AtomicUsize::new(0) }
+        let Ok(slots) = (0..CAPACITY).map(slot).collect::<Box<[_]>>().try_into() else { unreachable!() };
+        Self { slots, claimed: AtomicUsize::new(0), taken: AtomicUsize::new(0) }
     }
 }
 

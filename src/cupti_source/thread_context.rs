@@ -24,6 +24,13 @@ impl ThreadContext {
         (self.valid == 1 && trace_id != [0; 16] && span_id != [0; 8]).then_some(Parent { trace_id, span_id, flags })
     }
 
+    /// Compares in fewer instructions than the fields do.
+    #[inline(always)]
+    pub fn words(self) -> [u64; 4] {
+        // SAFETY: it is 32 bytes of integers, with no padding.
+        unsafe { std::mem::transmute(self) }
+    }
+
     #[inline]
     pub fn with_parent(self, parent: Option<Parent>) -> Self {
         let Parent { trace_id, span_id, flags } =

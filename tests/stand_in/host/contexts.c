@@ -101,6 +101,37 @@ SCENARIO(thread_context) {
   on_threads(3, launch_under_thread_context);
 }
 
+/* Each change follows plain launches, after which the next is expected to be only counted too. */
+static void change_scopes(cupti_otel_context *context, int has_steps) {
+  Kernel *kernel = stand_in_kernel("add", MICROSECOND);
+  for (int round = 0; round < 800; round++) {
+    switch (round % 5) {
+      case 0: *context = span(1 + round % 199), context->flags = 0; break;
+      case 1: context->span_id[7]++; break;
+      case 2: context->trace_id[15]++; break;
+      case 3: context->step = has_steps ? cupti_otel()->start_step("step", 4, NULL, 0) : 0; break;
+      default: context->flags = 2;
+    }
+    for (int count = 0; count < 3; count++) OK(stand_in_launch(kernel));
+    if (round % 5 == 4 && context->step) cupti_otel()->end_step(context->step);
+  }
+  OK(cudaDeviceSynchronize());
+}
+
+SCENARIO(scopes_after_a_storm) {
+  scenario_launch_storm();
+  if (cupti_otel()) change_scopes(cupti_otel()->thread_context(), 1);
+}
+
+SCENARIO(thread_contexts_after_a_storm) {
+  cupti_otel_context record = span(1);
+  publish = dlsym(dlopen(getenv("VARIABLE_LIBRARY"), RTLD_NOW | RTLD_LOCAL), "publish_thread_context");
+  scenario_launch_storm();
+  publish(&record);
+  change_scopes(&record, 0);
+  publish(NULL);
+}
+
 SCENARIO(thread_context_loaded_late) {
   OK(cuInit(0));
   flush();

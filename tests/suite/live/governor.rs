@@ -4,7 +4,7 @@ use cupti_otel::internal::event::{Call, CorrelationId, Event, ThreadId, Time};
 use cupti_otel::internal::recording::Recording;
 use cupti_otel::internal::summary::Anomaly;
 
-use crate::support::stand_in::Cuda;
+use crate::support::stand_in::{Cuda, built};
 use crate::support::telemetry::SpanExt;
 use crate::support::traced::{Outcome, Program, counts};
 
@@ -143,11 +143,11 @@ fn a_storm_is_sampled_once_its_starting_credit_is_spent() {
 }
 
 /// The calls that were made in a span.
-fn calls_of_odd_launches(cuda: Cuda, mode: &str) -> Vec<Call> {
+fn calls_in_spans(scenario: &str, cuda: Cuda, mode: &str) -> Vec<Call> {
     let folder = tempfile::tempdir().unwrap();
     let (file, mut calls) = (folder.path().join("run.rec"), Vec::new());
-    let program = Program::scenario("odd_launches_after_a_storm").on(cuda).set("record", &file);
-    program.set("mode", mode).set("overhead_budget", "0.1%").trace();
+    let program = Program::scenario(scenario).on(cuda).env("VARIABLE_LIBRARY", built("thread_context.so"));
+    program.set("record", &file).set("mode", mode).set("overhead_budget", "0.1%").trace();
     let mut recording = Recording::open(&file).unwrap();
     let take = |event| match event {
         Event::Call(call) if call.parent.is_some() => calls.push(call),
@@ -164,10 +164,15 @@ fn a_launch_that_is_only_counted_is_described_as_a_recorded_one_is() {
         assert!(call.start <= call.end && call.correlation != correlation && call.thread != thread, "{call:?}");
         Call { start: Time(0), end: Time(0), correlation, thread, weight: 0.0, ..*call }
     };
-    for cuda in [Cuda::V13_0, Cuda::V13_5] {
-        let [counted, recorded] = ["auto", "full"].map(|mode| calls_of_odd_launches(cuda, mode));
-        assert!(counted.iter().filter(|call| call.weight == 0.0).count() > 1000, "{cuda:?}");
-        assert_eq!(counted.len(), recorded.len(), "{cuda:?}");
+    for (scenario, cuda) in [
+        ("odd_launches_after_a_storm", Cuda::V13_0),
+        ("odd_launches_after_a_storm", Cuda::V13_5),
+        ("scopes_after_a_storm", Cuda::V13_0),
+        ("thread_contexts_after_a_storm", Cuda::V13_0),
+    ] {
+        let [counted, recorded] = ["auto", "full"].map(|mode| calls_in_spans(scenario, cuda, mode));
+        assert!(counted.iter().filter(|call| call.weight == 0.0).count() > 1000, "{scenario}, {cuda:?}");
+        assert_eq!(counted.len(), recorded.len(), "{scenario}, {cuda:?}");
         counted.iter().zip(&recorded).for_each(|(counted, recorded)| assert_eq!(lasting(counted), lasting(recorded)));
     }
 }
