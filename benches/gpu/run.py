@@ -30,11 +30,11 @@ from variants import HERE, KNOWN, Tools, Variant
 
 USUAL = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 # Plain training takes too much of the GPU's memory for all the variants at once.
-WORKLOADS = [*USUAL, "train-plain"]
+WORKLOADS = [*USUAL, "train-plain", "generate-by-token"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 PROFILED = "eager,graph-synced,graph-queued,generate,train,train-plain"
 PHASES = "train,eager,graph-synced,graph-queued,train"
-SECONDS = "14,eager=30,generate=40,train=40,train-plain=40"
+SECONDS = "14,eager=30,generate=40,generate-by-token=40,train=40,train-plain=40"
 # A turn ends with a wait, so one of queued graphs must be long enough for its hundred replays.
 # Under PC sampling, a turn's first training step is slower than the rest, and a real job has no such turns.
 TURN_SECONDS = "0.015,graph-queued=0.05,train=0.3,train-plain=0.3"

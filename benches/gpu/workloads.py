@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from relay import Relay
+
 Step = Callable[[], object]
 
 LAUNCHES_A_STORM = 1000
@@ -115,7 +117,7 @@ def train(size: int, has_checkpoints: bool) -> Step:
     return step
 
 
-def generate() -> Step:
+def generate(before_token: Step = lambda: token_starts.append(time.time_ns())) -> Step:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
@@ -123,10 +125,19 @@ def generate() -> Step:
     with torch.device(ON_DEVICE["device"]):
         model = LlamaForCausalLM(config).to(ON_DEVICE["dtype"]).eval()
         prompt = torch.randint(3, 30000, (4, 32))
-    model.register_forward_pre_hook(lambda *_: token_starts.append(time.time_ns()))
+    model.register_forward_pre_hook(lambda *_: before_token())
     length = {"min_new_tokens": TOKENS_GENERATED, "max_new_tokens": TOKENS_GENERATED}
     mask = torch.ones_like(prompt)
     return synced(lambda: model.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **length))
+
+
+def generate_by_token() -> Step:
+    """The same work, with each token as a step. A noisy host changes its speed within one whole call."""
+    relay: Relay = Relay(generate(lambda: relay.pause()))
+    # Each length of the sequence is slow the first time.
+    for _ in range(2 * TOKENS_GENERATED):
+        relay.step()
+    return relay.step
 
 
 def start_profiler() -> object:
@@ -144,4 +155,5 @@ BUILDERS: dict[str, Callable[[], Step]] = {
     "train": lambda: train(24, has_checkpoints=True),
     "train-plain": lambda: train(32, has_checkpoints=False),
     "generate": generate,
+    "generate-by-token": generate_by_token,
 }

@@ -19,6 +19,7 @@ import stats
 import targets
 import variants
 from harness import COMMAND
+from relay import Relay
 
 HERE = Path(__file__).parent
 
@@ -121,6 +122,30 @@ def test_an_extra_variants_values_may_hold_commas():
     assert (variant.tracer, variant.variables) == ("null", {"FLOOR": "gpu,graph", "LD_PRELOAD": "/a=b"})
     with pytest.raises(ValueError):
         variants.parse_extra("auto=A=1")
+
+
+def test_a_relay_runs_from_pause_to_pause_on_the_callers_cores_and_passes_errors_on():
+    seen, cores = [], os.sched_getaffinity(0)
+
+    def work():
+        for token in range(2):
+            seen.append((token, os.sched_getaffinity(0)))
+            relay.pause()
+        if len(seen) == 4:
+            raise ValueError("as scripted")
+
+    relay, one = Relay(work), {min(cores)}
+    relay.step()
+    assert seen == [(0, cores)]
+    try:
+        os.sched_setaffinity(0, one)
+        for _ in range(3):
+            relay.step()
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert seen[1:] == [(1, one), (0, one), (1, one)]
+    with pytest.raises(ValueError, match="as scripted"):
+        relay.step()
 
 
 def benchmark(folder, options):
