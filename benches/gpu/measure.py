@@ -12,18 +12,20 @@ from collections.abc import Callable
 from crew import Worker, in_parallel
 from sink import Json, Sink
 from stats import ROUNDS_A_CREW
-from variants import TINY_PROGRAM, Tools, Variant
+from variants import TINY_PROGRAM, TOKENS_GENERATED, Tools, Variant
 
 LONGEST_TURN = 10.0
 CALIBRATION_SECONDS = 0.04
 MIX_SECONDS = 0.05
 PROFILED_TURN_SECONDS = 0.1
+# Steps that differ. Untimed work takes whole cycles, so that each variant has met all and is at the same one.
+STEPS_A_CYCLE = {"generate-by-token": TOKENS_GENERATED}
 
 
 def step_seconds(workers: list[Worker], workload: str) -> float | None:
     """How long a step takes in the first worker that can say."""
     for worker in workers:
-        for count in (4**power for power in range(10)):
+        for count in (STEPS_A_CYCLE.get(workload, 1) * 4**power for power in range(10)):
             if (seconds := worker.ask(LONGEST_TURN, "turn", workload, count)) is None:
                 break
             if seconds >= CALIBRATION_SECONDS:
@@ -37,7 +39,8 @@ def warm_up(workers: list[Worker], workload: str, step: float, seconds: float) -
 
 
 def work_for(worker: Worker, workload: str, step: float, seconds: float) -> None:
-    worker.ask(LONGEST_TURN + 3 * seconds, "turn", workload, max(1, round(seconds / step)))
+    cycle = STEPS_A_CYCLE.get(workload, 1)
+    worker.ask(LONGEST_TURN + 3 * seconds, "turn", workload, cycle * max(1, round(seconds / step / cycle)))
 
 
 def our_threads(worker: Worker, workload: str, step: float, warm_up_seconds: float, seconds: float) -> dict[str, float]:

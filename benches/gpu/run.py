@@ -30,7 +30,8 @@ from variants import HERE, KNOWN, Tools, Variant
 
 USUAL = ["storm", "eager", "graph-synced", "graph-queued", "train", "generate"]
 # Plain training takes too much of the GPU's memory for all the variants at once.
-WORKLOADS = [*USUAL, "train-plain", "generate-by-token"]
+ON_ONE_THREAD = [*USUAL, "train-plain"]
+WORKLOADS = [*ON_ONE_THREAD, "generate-by-token"]
 PARTS = ["memory", "turns", "profile", "start-up", "accuracy"]
 PROFILED = "eager,graph-synced,graph-queued,generate,train,train-plain"
 PHASES = "train,eager,graph-synced,graph-queued,train"
@@ -85,7 +86,7 @@ def parse_options() -> argparse.Namespace:
     add("--thread-seconds", type=float, default=2, help="of each workload, to measure our threads' CPU time")
     add("--memory-seconds", type=float, default=70, help="of work, for all variants together")
     add("--profile-seconds", type=float, default=12, help="of each workload, for all variants together")
-    add("--profile-workloads", type=some_of(WORKLOADS), default=PROFILED, help="of those in --workloads")
+    add("--profile-workloads", type=some_of(ON_ONE_THREAD), default=PROFILED, help="of those in --workloads")
     add("--start-up-seconds", type=float, default=10, help="of runs, for all variants together")
     add("--accuracy-seconds", type=float, default=30, help="of work under each of auto and full")
     add("--accuracy-workloads", type=some_of(WORKLOADS), default=PHASES, help="its phases")

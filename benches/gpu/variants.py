@@ -12,6 +12,7 @@ HERE = Path(__file__).resolve().parent
 INJECTION = "CUDA_INJECTION64_PATH"
 NULL_CLIENT, STORM, TINY_PROGRAM = "null_client.so", "launch_storm.so", "launch_storm"
 STACK_SAMPLER = "stack_sampler.so"
+TOKENS_GENERATED = 8
 
 
 @dataclass(frozen=True)

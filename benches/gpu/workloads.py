@@ -16,12 +16,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from relay import Relay
+from variants import TOKENS_GENERATED
 
 Step = Callable[[], object]
 
 LAUNCHES_A_STORM = 1000
 QUEUED_REPLAYS = 100
-TOKENS_GENERATED = 8
 WIDTH = 1024
 ON_DEVICE: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 # When each token began, in Unix nanoseconds, for a workload whose step makes several.

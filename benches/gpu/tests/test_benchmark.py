@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 
@@ -122,6 +123,12 @@ def test_an_extra_variants_values_may_hold_commas():
     assert (variant.tracer, variant.variables) == ("null", {"FLOOR": "gpu,graph", "LD_PRELOAD": "/a=b"})
     with pytest.raises(ValueError):
         variants.parse_extra("auto=A=1")
+
+
+def test_a_warm_up_takes_whole_cycles_of_tokens():
+    workers = [Mock(variant=variants.KNOWN[name]) for name in ("torch-profiler", "auto")]
+    measure.warm_up(workers, "generate-by-token", step=0.013, seconds=0.5)
+    assert [worker.ask.call_args.args[-1] for worker in workers] == [8, 40]
 
 
 def test_a_relay_runs_from_pause_to_pause_on_the_callers_cores_and_passes_errors_on():
