@@ -30,8 +30,9 @@ const MOST_FOR_EVENTS: f64 = 0.45;
 const FULL_TRACING_RESUMES: f64 = 0.9;
 /// The share of what there is for records that sampled requests may take from the windows.
 const FOR_REQUESTS: f64 = 0.75;
-/// Once counting alone is over the budget, windows take no more than it costs to record this many steps a second.
-const STEPS_A_SECOND: f64 = 2.0;
+/// Once counting alone is over the budget, windows are cut back to this many whole steps. They fall at random, so with
+/// fewer than two some seconds would have none.
+const STEPS_A_SECOND: f64 = 2.5;
 const MOST_GRAPHS: usize = 1 << 16;
 
 /// Nanoseconds of each kind.
@@ -44,7 +45,7 @@ struct Costs {
     /// Records of everything, and events around every replay.
     all_records: f64,
     all_events: f64,
-    /// The sum of the squares of each step's `all_records`. Over their sum, it is that of the usual launch's step.
+    /// The sum of the squares of each step's `all_records`.
     squared_steps: f64,
     /// What was in fact spent on records, switches and events.
     spent: f64,
@@ -169,17 +170,20 @@ impl Governor {
         let thrift = (1.0 + self.credit / capacity).clamp(0.1, 1.0);
         let for_records = (budget * AIM - fixed).max(budget * LEAST_FOR_RECORDS) * thrift;
         let mut for_windows = for_records - (extras / active).min(for_records * FOR_REQUESTS);
-        if fixed > budget {
-            for_windows = for_windows.min(self.for_whole_steps().max(budget * LEAST_FOR_WINDOWS));
+        let (switches, unit, step) = (self.prices.switches(), self.prices.of(None).records, self.usual_step());
+        let for_steps = (STEPS_A_SECOND * (step + switches) / 1e9).max(budget * LEAST_FOR_WINDOWS);
+        let is_cut_back = fixed > budget && for_steps < for_windows;
+        if is_cut_back {
+            for_windows = for_steps;
         }
         let window = for_windows * WINDOW_INTERVAL_NANOS;
         // A window must be long enough to be worth its two switches.
-        let (switches, unit) = (self.prices.switches(), self.prices.of(None).records);
         let unit_cost = (window - switches).max(switches).max(unit);
+        let between_switches = if is_cut_back { unit_cost.max(step) } else { unit_cost };
         self.plan = Plan {
             one_in: match fits {
                 true => 1,
-                false => one_in(all_records / active * (1.0 + switches / unit_cost), for_windows).max(2),
+                false => one_in(all_records / active * (1.0 + switches / between_switches), for_windows).max(2),
             },
             unit_cost: unit_cost as u64,
             launch_cost: unit as u64,
@@ -192,10 +196,9 @@ impl Governor {
         self.plan
     }
 
-    /// The share of the time that `STEPS_A_SECOND` take to record.
-    fn for_whole_steps(&self) -> f64 {
-        let step = (self.recent.squared_steps / self.recent.all_records.max(1.0)).max(self.this_step);
-        STEPS_A_SECOND * (step + self.prices.switches()) / 1e9
+    /// What it costs to record a step. Each weighs by its size, or a few short ones would hide the long.
+    fn usual_step(&self) -> f64 {
+        (self.recent.squared_steps / self.recent.all_records.max(1.0)).max(self.this_step)
     }
 
     fn account(&mut self, fresh: Costs) {

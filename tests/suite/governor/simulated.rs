@@ -94,7 +94,7 @@ fn eager_decode_is_traced_in_windows_of_whole_steps_within_the_budget() {
 
 #[test]
 fn where_counting_alone_is_over_the_budget_windows_take_only_what_whole_steps_need() {
-    let [small, large] = [100, 1000].map(|launches| {
+    let [small, _, _, large] = [100, 300, 450, 550].map(|launches| {
         let mut machine = Machine::traced(0.02, 1);
         while machine.now < 22 * SECOND {
             for kernel in LAYER.into_iter().cycle().take(launches) {
@@ -104,8 +104,8 @@ fn where_counting_alone_is_over_the_budget_windows_take_only_what_whole_steps_ne
             machine.synchronize();
         }
         let steps = machine.launches.chunks(launches).filter(|step| step[0].0 > 2 * SECOND);
-        let whole = steps.filter(|step| step.iter().all(|launch| launch.2)).count();
-        assert!(whole >= 20, "{whole} of {launches} launches in 20 s");
+        let whole = tally(steps.filter(|step| step.iter().all(|launch| launch.2)).map(|step| step[0].0 / SECOND));
+        assert!((3..22).all(|second| whole.contains_key(&second)), "{launches}: {whole:?}");
         let coverage = machine.coverage(2 * SECOND, machine.now);
         check_totals(machine, 1e-3);
         coverage
