@@ -14,8 +14,8 @@ use super::callbacks::{HOOKS, Hooks};
 use super::catalog::Function;
 use super::health::{self, Health};
 use super::inbox::Inbox;
-use super::open_calls::{self, OpenCall};
-use super::pacer::{Decision, Pacer};
+use super::open_calls::{self, OpenCall, OpenCalls};
+use super::pacer::{Decision, Pacer, Scope};
 use super::profiler::subscription;
 use super::switch::State;
 use super::this_thread::{self, ThisThread};
@@ -31,7 +31,7 @@ const NO_CALLBACK: (u32, u32) = (0, 0);
 /// The correlation id of a counted launch that is under way. If another thread overwrites it, only time is lost.
 static OUTER_LAUNCH: AtomicU64 = AtomicU64::new(NO_LAUNCH);
 
-/// A thread's latest launch that the pacer was asked about and did not want, and what held then.
+/// A thread's latest skipped launch that ended in `calls`, and what held then.
 pub struct Precedent {
     /// Each launch that follows it writes in what differs.
     call: Call,
@@ -39,7 +39,8 @@ pub struct Precedent {
     callback: (u32, u32),
     records: State,
     context_id: u32,
-    scope: ThreadContext,
+    context: ThreadContext,
+    scope: Scope,
     pacer: &'static Pacer,
     inbox: &'static Inbox,
 }
@@ -72,7 +73,7 @@ unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
     }
     let this = this_thread::get();
     let mut open = this.calls.try_borrow_mut().ok()?;
-    require(open.count == 0)?;
+    require(open.count == 0 || !is_in_open_call(&mut open, data))?;
     let precedent = open.precedent.as_mut()?;
     require(precedent.records == State::now() && health::get() == Health::Well)?;
     if data.site == abi::API_ENTER {
@@ -83,14 +84,21 @@ unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
     }
 }
 
+/// Any other open call is one whose exit was missed.
+#[cold]
+#[inline(never)]
+fn is_in_open_call(open: &mut OpenCalls, data: &CallbackData) -> bool {
+    open.innermost().is_some_and(|call| call.correlation == data.correlation)
+}
+
 impl Precedent {
     /// For `calls`, at the exit of such a launch.
     pub fn set(call: &Call, records: State, context_id: u32) -> Option<()> {
-        let (pacer, inbox, scope) = (HOOKS.get()?.pacer.as_ref()?, Inbox::get(), this_thread::get().context.get());
+        let (pacer, inbox, context) = (HOOKS.get()?.pacer.as_ref()?, Inbox::get(), this_thread::get().context.get());
         let Call { thread, device, parent, step, .. } = *call;
         let call = Call { kind: CallKind::Kernel, weight: 0.0, thread, device, parent, step, ..Call::default() };
-        let callback = NO_CALLBACK;
-        open_calls::get().precedent = Some(Self { call, callback, records, context_id, scope, pacer, inbox });
+        let (callback, scope) = (NO_CALLBACK, Scope::of(parent, step));
+        open_calls::get().precedent = Some(Self { call, callback, records, context_id, context, scope, pacer, inbox });
         Some(())
     }
 
@@ -108,7 +116,7 @@ impl Precedent {
         require(self.callback.0 == NO_CALLBACK.0 && collection::is_on() && self.is_in_scope(this))?;
         self.call.start = this.clock.now();
         self.call.kernel = hooks.kernels.remembered(data.symbol)?;
-        require(self.call.kernel != NameId::UNKNOWN && self.pacer.skips(self.call.kernel))?;
+        require(self.call.kernel != NameId::UNKNOWN && self.pacer.skips(self.call.kernel, self.scope))?;
         tripwire::pass("entry of a counted launch");
         (self.callback, self.call.correlation) = (callback, CorrelationId(data.correlation));
         let is_outer = callback.0 == abi::CB_DOMAIN_RUNTIME_API;
@@ -151,7 +159,8 @@ impl Precedent {
         fn is_under(parent: &Option<Parent>) -> bool {
             thread_context::current().0 == *parent
         }
-        this.context.get().words() == self.scope.words() && (!foreign_context::exists() || is_under(&self.call.parent))
+        this.context.get().words() == self.context.words()
+            && (!foreign_context::exists() || is_under(&self.call.parent))
     }
 }
 

@@ -44,8 +44,6 @@ struct Choosing {
     chooser: Chooser,
     /// What `skips_left` began at.
     skips_granted: i64,
-    /// The span and step of the latest launch that it was asked about.
-    scope: (u64, StepId),
 }
 
 /// In this order, so that what a skipped launch reads is together.
@@ -53,6 +51,8 @@ struct Choosing {
 pub struct Pacer {
     /// Launches that the chooser has said it would skip, and so need not be asked about. It can go below 0.
     skips_left: AtomicI64,
+    /// That of the latest launch on any thread. Only the holder of `choosing` writes it.
+    scope: AtomicU64,
     has_waited: AtomicBool,
     /// The kernels that have been recorded.
     known: NameSet,
@@ -64,11 +64,10 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(environment: &Environment) -> Self {
-        let choosing =
-            Mutex::new(Choosing { chooser: Chooser::new(os::random()), skips_granted: 0, scope: (0, StepId(0)) });
-        let (skips_left, has_waited, known, charged, credit) = Default::default();
+        let choosing = Mutex::new(Choosing { chooser: Chooser::new(os::random()), skips_granted: 0 });
+        let (skips_left, scope, has_waited, known, charged, credit) = Default::default();
         let is_restless = environment.get(RESTLESS_VARIABLE).is_some();
-        Self { skips_left, has_waited, known, choosing, charged, credit, is_restless }
+        Self { skips_left, scope, has_waited, known, choosing, charged, credit, is_restless }
     }
 
     /// For the worker: tells the governor what only we know, and takes its plan.
@@ -100,10 +99,11 @@ impl Pacer {
         self.has_waited.store(true, Relaxed);
     }
 
-    /// For a launch in the same span and step as one that was skipped. If it is true, it stands for `decide`.
+    /// Stands for `decide` if it is true: the launch is not to be recorded.
     #[inline(always)]
-    pub fn skips(&self, kernel: NameId) -> bool {
-        !self.has_waited.load(Relaxed) && self.known.contains(kernel) && self.skips_left.fetch_sub(1, Relaxed) > 0
+    pub fn skips(&self, kernel: NameId, scope: Scope) -> bool {
+        let starts_step = self.scope.load(Relaxed) != scope.0 || self.has_waited.load(Relaxed);
+        !starts_step && self.known.contains(kernel) && self.skips_left.fetch_sub(1, Relaxed) > 0
     }
 
     #[inline(always)]
@@ -130,8 +130,9 @@ impl Pacer {
     fn choose(&self, launching: Launching, parent: Option<Parent>, step: StepId) -> Option<(Choice, bool)> {
         let mut choosing = self.try_choosing()?;
         let has_waited = self.has_waited.load(Relaxed) && self.has_waited.swap(false, Relaxed);
-        let scope = (span_of(parent), step);
-        let starts_step = std::mem::replace(&mut choosing.scope, scope) != scope || has_waited;
+        let Scope(scope) = Scope::of(parent, step);
+        let starts_step = self.scope.load(Relaxed) != scope || has_waited;
+        self.scope.store(scope, Relaxed);
         let request = parent.filter(Parent::is_sampled).map(trace_of);
         let (nodes, need) = match launching {
             Launching::Kernel(name) if !self.known.contains(name) => (None, Need::IfAffordable),
@@ -161,10 +162,16 @@ impl Pacer {
     }
 }
 
-/// Tells spans apart, also those of a program that uses a span id again, or decides late to sample.
-#[inline(always)]
-fn span_of(parent: Option<Parent>) -> u64 {
-    parent.map_or(0, |parent| u64::from_ne_bytes(parent.span_id) ^ trace_of(parent) ^ u64::from(parent.flags))
+/// Tells spans and steps apart, also those of a program that uses a span id again, or decides late to sample.
+#[derive(Clone, Copy)]
+pub struct Scope(u64);
+
+impl Scope {
+    #[inline(always)]
+    pub fn of(parent: Option<Parent>, step: StepId) -> Self {
+        let span = |parent: Parent| u64::from_ne_bytes(parent.span_id) ^ trace_of(parent) ^ u64::from(parent.flags);
+        Self(parent.map_or(0, span) ^ u64::from(step.0) << 8)
+    }
 }
 
 #[inline(always)]
@@ -178,6 +185,7 @@ mod tests {
     use super::*;
 
     const KERNEL: NameId = NameId(70);
+    const NO_SCOPE: Scope = Scope(0);
 
     /// One in a hundred units of 20 launches is a window, and the latest launch was in none.
     fn skipping() -> Pacer {
@@ -194,25 +202,38 @@ mod tests {
     }
 
     #[test]
-    fn a_new_kernel_and_the_launch_after_a_wait_are_asked_about() {
-        let pacer = skipping();
-        assert!(!pacer.skips(NameId(71)) && pacer.skips(KERNEL));
+    fn a_launch_goes_unasked_only_if_it_is_like_the_last() {
+        let (pacer, parent) = (skipping(), Parent { trace_id: [1; 16], span_id: [1; 8], flags: 1 });
+        assert!(!pacer.skips(NameId(71), NO_SCOPE));
+        assert!(!pacer.skips(KERNEL, Scope::of(Some(parent), StepId(0))));
+        assert!(!pacer.skips(KERNEL, Scope::of(None, StepId(1))));
+        assert!(pacer.skips(KERNEL, NO_SCOPE));
         pacer.note_wait();
-        assert!(!pacer.skips(KERNEL));
+        assert!(!pacer.skips(KERNEL, NO_SCOPE));
+    }
+
+    #[test]
+    fn the_same_span_id_in_another_trace_or_sampled_late_is_asked_about() {
+        let (pacer, parent) = (skipping(), Parent { trace_id: 1_u128.to_be_bytes(), span_id: [1; 8], flags: 0 });
+        while pacer.choose(Launching::Kernel(KERNEL), Some(parent), StepId(0)).unwrap().0 != Choice::Skip {}
+        let skips = |parent| pacer.skips(KERNEL, Scope::of(Some(parent), StepId(0)));
+        assert!(!skips(Parent { flags: 1, ..parent }));
+        assert!(!skips(Parent { trace_id: 2_u128.to_be_bytes(), ..parent }));
+        assert!(skips(parent));
     }
 
     #[test]
     fn a_new_plan_takes_the_skips_back() {
         let pacer = skipping();
         pacer.consult(&mut Governor::new(0.02));
-        assert!(!pacer.skips(KERNEL));
+        assert!(!pacer.skips(KERNEL, NO_SCOPE));
         assert_eq!(choose(&pacer), Choice::Record(1.0));
     }
 
     #[test]
     fn launches_that_go_unasked_still_bring_the_next_window_nearer() {
         let (pacer, mut asked, mut recorded) = (skipping(), 0, 0);
-        for _ in (0..200_000).filter(|_| !pacer.skips(KERNEL)) {
+        for _ in (0..200_000).filter(|_| !pacer.skips(KERNEL, NO_SCOPE)) {
             asked += 1;
             recorded += usize::from(choose(&pacer) != Choice::Skip);
         }

@@ -7,7 +7,7 @@ use super::quick_clock::QuickClock;
 use super::thread_context::ThreadContext;
 use crate::event::ThreadId;
 
-/// In this order, so that the small fields lie next to the first open call.
+/// In this order, so that what a counted launch reads is together.
 #[repr(C)]
 pub struct ThisThread {
     pub context: Cell<ThreadContext>,

@@ -31,6 +31,8 @@ Kernel *stand_in_kernel(const char *name, uint64_t nanos);
 int stand_in_launch(Kernel *kernel);
 /* Such a launch's four callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
 void stand_in_pretend_launch(Kernel *kernel);
+/* Only the first of them, as when the call is left by an exception. */
+void stand_in_abandon_launch(void);
 
 /* The kernel gets a record, and its launch no callback. */
 void stand_in_launch_unannounced(Kernel *kernel);

@@ -214,6 +214,12 @@ SCENARIO(launch_storm) {
   }
 }
 
+SCENARIO(launch_storm_after_a_missed_exit) {
+  start();
+  stand_in_abandon_launch();
+  scenario_launch_storm();
+}
+
 /* Each odd launch follows plain ones, after which the next is expected to be only counted too. */
 SCENARIO(odd_launches_after_a_storm) {
   const dim3 one = {1, 1, 1};

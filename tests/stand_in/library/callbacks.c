@@ -132,6 +132,11 @@ void stand_in_pretend_launch(Kernel *kernel) {
   deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
 }
 
+void stand_in_abandon_launch(void) {
+  CallbackData data = {ENTER, NULL, NULL, NULL, NULL, current_context, current_context->id, NULL, next_correlation++};
+  deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
+}
+
 void stand_in_launch_unannounced(Kernel *kernel) {
   correlation = next_correlation++;
   submit((Work){KERNEL, kernel, {1, 1, 1}, {1, 1, 1}, .shared_bytes = 0}, NULL);

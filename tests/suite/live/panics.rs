@@ -21,8 +21,12 @@ fn in_a_callback_or_a_thread_it_stops_tracing_and_gives_cupti_up() {
 /// This also shows that a storm's launches take the short way.
 #[test]
 fn in_the_callbacks_of_a_counted_launch_it_stops_tracing() {
-    for place in ["entry of a counted launch", "exit of a counted launch"] {
-        let program = Program::scenario("launch_storm").set("mode", "auto").set("overhead_budget", "0.1%");
+    for (scenario, place) in [
+        ("launch_storm", "entry of a counted launch"),
+        ("launch_storm", "exit of a counted launch"),
+        ("launch_storm_after_a_missed_exit", "exit of a counted launch"),
+    ] {
+        let program = Program::scenario(scenario).set("mode", "auto").set("overhead_budget", "0.1%");
         let outcome = program.env(PLACE, place).start().finish().said_once(&format!("(tripped in the {place})"));
         assert_eq!(outcome.state(), "failed");
     }
