@@ -7,7 +7,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use super::profiler::activity;
-use super::sampling;
+use super::{counting, sampling};
 use crate::event::Time;
 use crate::guest::log;
 use crate::settings::Start;
@@ -183,7 +183,10 @@ impl Owner {
             switch_records()?;
             request(|_| IS_ON.store(true, Ordering::Relaxed));
         } else {
-            request(|_| IS_ON.store(false, Ordering::Relaxed));
+            request(|_| {
+                IS_ON.store(false, Ordering::Relaxed);
+                counting::overrule();
+            });
             switch_records()?;
         }
         Ok(())

@@ -1,19 +1,20 @@
 //! A short way through the commonest callbacks: those of a kernel launch that is only counted.
 //!
-//! A framework leaves the caches and the branch predictor cold between launches, so a launch costs by the lines of code
-//! that it touches and the branches that it takes. So this only repeats what `calls` did for an earlier launch on the
-//! same thread, its [`Precedent`]. It leaves any callback to `calls` if something differs, and that may be the exit of
-//! a launch that it entered. It makes no system call that can fail, so `errno` needs no keeping.
+//! A framework leaves the caches and the branch predictor cold between launches, so a launch costs by the pages and
+//! lines that it touches and the branches that it takes. So this only repeats what `calls` did for an earlier launch on
+//! the same thread, its [`Precedent`]. It leaves any callback to `calls` if something differs, and that may be the exit
+//! of a launch that it entered. It makes no system call that can fail, so `errno` needs no keeping.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::abi::{self, CallbackData};
-use super::callbacks::{HOOKS, Hooks};
-use super::catalog::Function;
+use super::arguments::Grid;
+use super::callbacks::HOOKS;
 use super::health::{self, Health};
 use super::inbox::Inbox;
+use super::memo::Memo;
 use super::open_calls::{self, OpenCall, OpenCalls};
 use super::pacer::{Decision, Pacer, Scope};
 use super::profiler::subscription;
@@ -28,8 +29,25 @@ const NO_LAUNCH: u64 = u64::MAX;
 /// No domain is 0.
 const NO_CALLBACK: (u32, u32) = (0, 0);
 
-/// The correlation id of a counted launch that is under way. If another thread overwrites it, only time is lost.
-static OUTER_LAUNCH: AtomicU64 = AtomicU64::new(NO_LAUNCH);
+/// What is read from many places is summed up or copied here, on one page.
+#[repr(C, align(4096))]
+struct Shared {
+    /// Counts the calls of `overrule`.
+    rulings: AtomicU64,
+    /// The correlation id of a counted launch that is under way. If another thread overwrites it, only time is lost.
+    outer_launch: AtomicU64,
+    /// Plain launches by their callback: each one's name, above a bit for its kind of grid.
+    functions: Memo<64>,
+    /// Kernels that have been recorded, by the address of their name.
+    kernels: Memo<256>,
+}
+
+static SHARED: Shared = Shared {
+    rulings: AtomicU64::new(0),
+    outer_launch: AtomicU64::new(NO_LAUNCH),
+    functions: Memo::new(),
+    kernels: Memo::new(),
+};
 
 /// A thread's latest skipped launch that ended in `calls`, and what held then.
 pub struct Precedent {
@@ -37,12 +55,23 @@ pub struct Precedent {
     call: Call,
     /// That of the launch that is under way.
     callback: (u32, u32),
+    rulings: u64,
     records: State,
+    has_foreign_context: bool,
     context_id: u32,
     context: ThreadContext,
     scope: Scope,
     pacer: &'static Pacer,
     inbox: &'static Inbox,
+}
+
+/// Ends every thread's precedent. It is owed after a change to anything that `Precedent::set` asks another module about.
+pub fn overrule() {
+    SHARED.rulings.fetch_add(1, Release);
+}
+
+pub fn forget_addresses() {
+    SHARED.kernels.clear();
 }
 
 /// False if the callback is left to `calls`.
@@ -58,14 +87,12 @@ pub unsafe fn takes(domain: u32, id: u32, data: *const c_void) -> bool {
 /// Whether a launch is known to be the driver's inside a counted one of the runtime's, and so adds nothing.
 #[inline(always)]
 pub fn is_inner(callback: (u32, u32), data: &CallbackData) -> bool {
-    (callback.0 == abi::CB_DOMAIN_DRIVER_API) & (u64::from(data.correlation) == OUTER_LAUNCH.load(Relaxed))
+    (callback.0 == abi::CB_DOMAIN_DRIVER_API) & (u64::from(data.correlation) == SHARED.outer_launch.load(Relaxed))
 }
 
 #[inline(always)]
 unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
-    let hooks = HOOKS.get()?;
-    let function = hooks.catalog.get(callback.0, callback.1)?;
-    require(function.is_plain_launch && !subscription::exists())?;
+    let function = SHARED.functions.get(key(callback)).or_else(|| learn_function(callback))?;
     // SAFETY: the catalog has only API calls, and that is their kind of data.
     let data = unsafe { data.cast::<CallbackData>().as_ref() }?;
     if is_inner(callback, data) {
@@ -75,13 +102,35 @@ unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
     let mut open = this.calls.try_borrow_mut().ok()?;
     require(open.count == 0 || !is_in_open_call(&mut open, data))?;
     let precedent = open.precedent.as_mut()?;
-    require(precedent.records == State::now() && health::get() == Health::Well)?;
+    require(precedent.rulings == SHARED.rulings.load(Acquire))?;
     if data.site == abi::API_ENTER {
-        precedent.enter(hooks, this, callback, data)
+        precedent.enter(this, callback, data)
     } else {
         // SAFETY: it is the exit of this launch function.
         unsafe { precedent.exit(function, this, callback, data) }
     }
+}
+
+#[inline(always)]
+fn key((domain, id): (u32, u32)) -> u64 {
+    u64::from(domain) << 32 | u64::from(id)
+}
+
+#[cold]
+#[inline(never)]
+fn learn_function(callback: (u32, u32)) -> Option<u32> {
+    let function = HOOKS.get()?.catalog.get(callback.0, callback.1).filter(|function| function.is_plain_launch)?;
+    let packed = function.name.0 << 1 | u32::from(matches!(function.grid, Grid::InConfiguration));
+    SHARED.functions.set(key(callback), packed);
+    Some(packed)
+}
+
+#[cold]
+#[inline(never)]
+fn learn_kernel(symbol: *const c_char, pacer: &Pacer) -> Option<u32> {
+    let NameId(name) = HOOKS.get()?.kernels.remembered(symbol).filter(|&name| pacer.has_recorded(name))?;
+    SHARED.kernels.set(symbol.addr() as u64, name);
+    Some(name)
 }
 
 /// Any other open call is one whose exit was missed.
@@ -94,11 +143,26 @@ fn is_in_open_call(open: &mut OpenCalls, data: &CallbackData) -> bool {
 impl Precedent {
     /// For `calls`, at the exit of such a launch.
     pub fn set(call: &Call, records: State, context_id: u32) -> Option<()> {
+        // First, so that a change that the checks miss overrules it.
+        let rulings = SHARED.rulings.load(Acquire);
+        require(records == State::now() && health::get() == Health::Well)?;
+        require(collection::is_on() && !subscription::exists())?;
         let (pacer, inbox, context) = (HOOKS.get()?.pacer.as_ref()?, Inbox::get(), this_thread::get().context.get());
         let Call { thread, device, parent, step, .. } = *call;
         let call = Call { kind: CallKind::Kernel, weight: 0.0, thread, device, parent, step, ..Call::default() };
         let (callback, scope) = (NO_CALLBACK, Scope::of(parent, step));
-        open_calls::get().precedent = Some(Self { call, callback, records, context_id, context, scope, pacer, inbox });
+        open_calls::get().precedent = Some(Self {
+            call,
+            callback,
+            rulings,
+            records,
+            has_foreign_context: foreign_context::exists(),
+            context_id,
+            context,
+            scope,
+            pacer,
+            inbox,
+        });
         Some(())
     }
 
@@ -112,22 +176,23 @@ impl Precedent {
     }
 
     #[inline(always)]
-    fn enter(&mut self, hooks: &Hooks, this: &ThisThread, callback: (u32, u32), data: &CallbackData) -> Option<()> {
-        require(self.callback.0 == NO_CALLBACK.0 && collection::is_on() && self.is_in_scope(this))?;
+    fn enter(&mut self, this: &ThisThread, callback: (u32, u32), data: &CallbackData) -> Option<()> {
+        require(self.callback.0 == NO_CALLBACK.0 && self.is_in_scope(this))?;
         self.call.start = this.clock.now();
-        self.call.kernel = hooks.kernels.remembered(data.symbol)?;
-        require(self.call.kernel != NameId::UNKNOWN && self.pacer.skips(self.call.kernel, self.scope))?;
+        let kernel = SHARED.kernels.get(data.symbol.addr() as u64);
+        self.call.kernel = NameId(kernel.or_else(|| learn_kernel(data.symbol, self.pacer))?);
+        require(self.call.kernel != NameId::UNKNOWN && self.pacer.skips(self.scope))?;
         tripwire::pass("entry of a counted launch");
         (self.callback, self.call.correlation) = (callback, CorrelationId(data.correlation));
         let is_outer = callback.0 == abi::CB_DOMAIN_RUNTIME_API;
-        OUTER_LAUNCH.store(if is_outer { data.correlation.into() } else { NO_LAUNCH }, Relaxed);
+        SHARED.outer_launch.store(if is_outer { data.correlation.into() } else { NO_LAUNCH }, Relaxed);
         Some(())
     }
 
     #[inline(always)]
     unsafe fn exit(
         &mut self,
-        function: &Function,
+        function: u32,
         this: &ThisThread,
         callback: (u32, u32),
         data: &CallbackData,
@@ -138,8 +203,9 @@ impl Precedent {
         tripwire::pass("exit of a counted launch");
         self.call.end = this.clock.now();
         require(self.call.start <= self.call.end)?;
+        let grid = if function & 1 == 1 { Grid::InConfiguration } else { Grid::AfterFunction };
         // SAFETY: the launch succeeded, and the catalog chose the reader by this function's name.
-        (self.call.function, self.call.variant) = (function.name, unsafe { function.grid.blocks(data.arguments) });
+        (self.call.function, self.call.variant) = (NameId(function >> 1), unsafe { grid.blocks(data.arguments) });
         require(self.inbox.try_post_call(&self.call))?;
         self.end();
         Some(())
@@ -149,7 +215,7 @@ impl Precedent {
     fn end(&mut self) {
         self.callback = NO_CALLBACK;
         // Correlation ids come round again.
-        OUTER_LAUNCH.store(NO_LAUNCH, Relaxed);
+        SHARED.outer_launch.store(NO_LAUNCH, Relaxed);
     }
 
     #[inline(always)]
@@ -159,8 +225,7 @@ impl Precedent {
         fn is_under(parent: &Option<Parent>) -> bool {
             thread_context::current().0 == *parent
         }
-        this.context.get().words() == self.context.words()
-            && (!foreign_context::exists() || is_under(&self.call.parent))
+        this.context.get().words() == self.context.words() && (!self.has_foreign_context || is_under(&self.call.parent))
     }
 }
 

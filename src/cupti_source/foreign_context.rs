@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::counting;
 use super::thread_context::ThreadContext;
 use crate::event::Parent;
 
@@ -101,6 +102,7 @@ impl Finder {
                 && let Some(offset) = offset_in(&name, module)
             {
                 _ = VARIABLE.set(TlsIndex { module, offset });
+                counting::overrule();
                 return;
             }
         }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use super::counting;
 use crate::guest::{log, os};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,11 +37,14 @@ pub fn get() -> Health {
 /// It only ever moves down the list.
 pub fn worsen(health: Health) {
     HEALTH.fetch_max(health as u8, Ordering::Relaxed);
+    counting::overrule();
 }
 
 /// Only the first failure is told.
 pub fn fail(health: Health, cause: impl Display) {
-    if HEALTH.fetch_max(health as u8, Ordering::Relaxed) < Health::Failed as u8 {
+    let before = HEALTH.fetch_max(health as u8, Ordering::Relaxed);
+    counting::overrule();
+    if before < Health::Failed as u8 {
         log::warn(format_args!("tracing has stopped, and the program runs on: {cause}"));
     }
 }

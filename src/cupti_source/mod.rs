@@ -32,6 +32,7 @@ mod leaving;
 pub mod library;
 mod loaded;
 pub mod locate;
+mod memo;
 pub mod names;
 pub mod nvtx;
 mod open_calls;

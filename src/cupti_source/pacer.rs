@@ -99,11 +99,15 @@ impl Pacer {
         self.has_waited.store(true, Relaxed);
     }
 
-    /// Stands for `decide` if it is true: the launch is not to be recorded.
+    pub fn has_recorded(&self, kernel: NameId) -> bool {
+        self.known.contains(kernel)
+    }
+
+    /// For a kernel that has been recorded. Stands for `decide` if it is true: the launch is not to be recorded.
     #[inline(always)]
-    pub fn skips(&self, kernel: NameId, scope: Scope) -> bool {
+    pub fn skips(&self, scope: Scope) -> bool {
         let starts_step = self.scope.load(Relaxed) != scope.0 || self.has_waited.load(Relaxed);
-        !starts_step && self.known.contains(kernel) && self.skips_left.fetch_sub(1, Relaxed) > 0
+        !starts_step && self.skips_left.fetch_sub(1, Relaxed) > 0
     }
 
     #[inline(always)]
@@ -204,19 +208,19 @@ mod tests {
     #[test]
     fn a_launch_goes_unasked_only_if_it_is_like_the_last() {
         let (pacer, parent) = (skipping(), Parent { trace_id: [1; 16], span_id: [1; 8], flags: 1 });
-        assert!(!pacer.skips(NameId(71), NO_SCOPE));
-        assert!(!pacer.skips(KERNEL, Scope::of(Some(parent), StepId(0))));
-        assert!(!pacer.skips(KERNEL, Scope::of(None, StepId(1))));
-        assert!(pacer.skips(KERNEL, NO_SCOPE));
+        assert!(pacer.has_recorded(KERNEL) && !pacer.has_recorded(NameId(71)));
+        assert!(!pacer.skips(Scope::of(Some(parent), StepId(0))));
+        assert!(!pacer.skips(Scope::of(None, StepId(1))));
+        assert!(pacer.skips(NO_SCOPE));
         pacer.note_wait();
-        assert!(!pacer.skips(KERNEL, NO_SCOPE));
+        assert!(!pacer.skips(NO_SCOPE));
     }
 
     #[test]
     fn the_same_span_id_in_another_trace_or_sampled_late_is_asked_about() {
         let (pacer, parent) = (skipping(), Parent { trace_id: 1_u128.to_be_bytes(), span_id: [1; 8], flags: 0 });
         while pacer.choose(Launching::Kernel(KERNEL), Some(parent), StepId(0)).unwrap().0 != Choice::Skip {}
-        let skips = |parent| pacer.skips(KERNEL, Scope::of(Some(parent), StepId(0)));
+        let skips = |parent| pacer.skips(Scope::of(Some(parent), StepId(0)));
         assert!(!skips(Parent { flags: 1, ..parent }));
         assert!(!skips(Parent { trace_id: 2_u128.to_be_bytes(), ..parent }));
         assert!(skips(parent));
@@ -226,14 +230,14 @@ mod tests {
     fn a_new_plan_takes_the_skips_back() {
         let pacer = skipping();
         pacer.consult(&mut Governor::new(0.02));
-        assert!(!pacer.skips(KERNEL, NO_SCOPE));
+        assert!(!pacer.skips(NO_SCOPE));
         assert_eq!(choose(&pacer), Choice::Record(1.0));
     }
 
     #[test]
     fn launches_that_go_unasked_still_bring_the_next_window_nearer() {
         let (pacer, mut asked, mut recorded) = (skipping(), 0, 0);
-        for _ in (0..200_000).filter(|_| !pacer.skips(KERNEL, NO_SCOPE)) {
+        for _ in (0..200_000).filter(|_| !pacer.skips(NO_SCOPE)) {
             asked += 1;
             recorded += usize::from(choose(&pacer) != Choice::Skip);
         }

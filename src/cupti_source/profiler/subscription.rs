@@ -10,6 +10,7 @@ use super::redirect::{Redirection, redirections};
 use crate::cupti_source::abi::{Callback, Subscriber};
 use crate::cupti_source::callbacks::HOOKS;
 use crate::cupti_source::catalog::MOST_IDS;
+use crate::cupti_source::counting;
 use crate::cupti_source::library::{Functions, SubscriberNames, Subscription};
 
 const DOMAINS: u32 = 8;
@@ -108,6 +109,7 @@ unsafe fn take_client(handle: *mut Subscriber, callback: Option<Callback>, data:
     if CLIENT.compare_exchange(ptr::null_mut(), client, AcqRel, Acquire).is_err() {
         return MULTIPLE_SUBSCRIBERS;
     }
+    counting::overrule();
     *handle = HANDLE.load(Acquire) as Subscriber;
     0
 }

@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::abi;
 use super::callbacks::Hooks;
 use super::error::SourceError;
 use super::health::{self, Health};
 use super::library::{VERSION_13, VERSION_13_UPDATE_1};
 use super::profiler::activity;
+use super::{abi, counting};
 
 /// Always switched together: with kernels alone, CUPTI stops recycling the device buffers of graphs that hold copies.
 pub const WORK_RECORDS: [u32; 4] = [
@@ -67,6 +67,7 @@ impl State {
 
     fn advance(flags: u32) {
         STATE.store((STATE.load(Relaxed) | Self::ON | Self::CHANGING).wrapping_add(1) | flags, Release);
+        counting::overrule();
     }
 }
 

@@ -69,8 +69,10 @@ static void count_callback(void) { callbacks++; }
 SCENARIO(driver_calls_watched_after_a_storm) {
   void *handle;
   scenario_launch_storm();
-  OK(cuptiSubscribe(&handle, count_callback, NULL) || cuptiEnableDomain(1, handle, DRIVER_DOMAIN));
   Kernel *kernel = stand_in_kernel("plain", MICROSECOND);
+  /* After these, the next launch is expected to be only counted too. */
+  for (int count = 0; count < 3; count++) OK(stand_in_launch(kernel));
+  OK(cuptiSubscribe(&handle, count_callback, NULL) || cuptiEnableDomain(1, handle, DRIVER_DOMAIN));
   for (int count = 0; count < 2000; count++) OK(stand_in_launch(kernel));
   OK(cuptiUnsubscribe(handle));
   printf("%d callbacks\n", callbacks);
