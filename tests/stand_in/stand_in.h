@@ -34,6 +34,8 @@ void stand_in_pretend_launch(Kernel *kernel);
 /* Only the first of them, as when the call is left by an exception. */
 void stand_in_abandon_launch(void);
 
+/* Other code takes its place, with a name of no greater length at the same address. */
+void stand_in_replace_kernel(Kernel *kernel, const char *name);
 /* The kernel gets a record, and its launch no callback. */
 void stand_in_launch_unannounced(Kernel *kernel);
 /* The kernel's records get these times. */

@@ -220,6 +220,8 @@ SCENARIO(launch_storm_after_a_missed_exit) {
   scenario_launch_storm();
 }
 
+int cuModuleUnload(void);
+
 /* Each odd launch follows plain ones, after which the next is expected to be only counted too. */
 SCENARIO(odd_launches_after_a_storm) {
   const dim3 one = {1, 1, 1};
@@ -255,4 +257,7 @@ SCENARIO(odd_launches_after_a_storm) {
       default: OK(cudaDeviceSynchronize());
     }
   }
+  OK(stand_in_launch(plain) || stand_in_launch(plain) || cuModuleUnload());
+  stand_in_replace_kernel(plain, "other");
+  for (int count = 0; count < 10; count++) OK(stand_in_launch(plain));
 }

@@ -88,6 +88,11 @@ Kernel *stand_in_kernel(const char *name, uint64_t nanos) {
   return kernel;
 }
 
+void stand_in_replace_kernel(Kernel *kernel, const char *name) {
+  strcpy((char *)kernel->symbol, name);
+  kernel->recorded_name = strdup(name);
+}
+
 void stand_in_falsify_times(Kernel *kernel, uint64_t start, uint64_t end) {
   kernel->has_false_times = true;
   kernel->false_start = start;

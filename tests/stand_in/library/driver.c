@@ -75,11 +75,13 @@ int cuModuleLoadData(void **module, const void *image) {
   return CALL(DRIVER, cuModuleLoadData, load_module(), WORD(module), WORD(image));
 }
 
-int cuModuleUnload(void) {
+static int unload_module(void) {
   struct { uint32_t id; size_t bytes; const char *code; } module = {1, module_bytes(), module_image()};
   announce_resource(MODULE_UNLOAD_STARTING, &module);
   return 0;
 }
+
+int cuModuleUnload(void) { return CALL(DRIVER, cuModuleUnload, unload_module(), 0); }
 
 int cuModuleGetFunction(Kernel **kernel, void *module, const char *name) {
   *kernel = stand_in_kernel(name, 10000);

@@ -30,7 +30,8 @@ int refusal(const char *function);
 
 #define DRIVER_FUNCTIONS(X) \
   X(cuInit) X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid) X(cuDeviceGetAttribute) \
-  X(cuCtxSynchronize) X(cuModuleLoadData) X(cuMemAlloc_v2) X(cuMemHostAlloc) X(cuMemFree_v2) X(cuMemcpyAsync) \
+  X(cuCtxSynchronize) X(cuModuleLoadData) X(cuModuleUnload) \
+  X(cuMemAlloc_v2) X(cuMemHostAlloc) X(cuMemFree_v2) X(cuMemcpyAsync) \
   X(cuMemcpyHtoDAsync_v2) X(cuMemcpyDtoHAsync_v2) X(cuMemcpyDtoDAsync_v2) X(cuMemcpyPeer) X(cuMemsetD8Async) \
   X(cuLaunchKernel) X(cuStreamCreate) X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamBeginCapture_v2) \
   X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuProfilerStart) X(cuProfilerStop) \
