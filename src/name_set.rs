@@ -5,13 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::event::NameId;
 
-const WORDS: usize = NameId::LIMIT as usize / 64;
-
-pub struct NameSet(Box<[AtomicU64; WORDS]>);
+pub struct NameSet(Box<[AtomicU64]>);
 
 impl Default for NameSet {
     fn default() -> Self {
-        Self(Box::new([const { AtomicU64::new(0) }; WORDS]))
+        Self((0..NameId::LIMIT / 64).map(|_| AtomicU64::new(0)).collect())
     }
 }
 

@@ -27,9 +27,7 @@ impl Hooks {
         if let Role::Profiler(on) = function.role {
             return collection::profiler_switched(on);
         }
-        // The driver calls inside a runtime call have its correlation id, and add to it.
-        if open_calls::get().innermost().is_some_and(|outer| outer.correlation == data.correlation)
-            || (function.kind == CallKind::Other && driver::is_our_thread())
+        if open_calls::get().encloses(data.correlation) || (function.kind == CallKind::Other && driver::is_our_thread())
         {
             return;
         }

@@ -49,8 +49,8 @@ pub enum Role {
 }
 
 pub struct Catalog {
-    /// By id, and then the driver's and the runtime's.
-    functions: Vec<[Option<Function>; 2]>,
+    driver: Vec<Option<Function>>,
+    runtime: Vec<Option<Function>>,
 }
 
 impl Catalog {
@@ -84,18 +84,22 @@ impl Catalog {
                 graph_access: graph_access(role, name),
             })
         };
-        let [driver, runtime]: [Vec<_>; 2] = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API].map(|domain| {
+        let domain = |domain| {
             let named = (1..MOST_IDS).map_while(|id| cupti.callback_name(domain, id).ok());
             let named = named.map(|full| describe(domain == CB_DOMAIN_DRIVER_API, full));
             std::iter::once(None).chain(named).collect()
-        });
-        let both = |id| [&driver, &runtime].map(|functions| functions.get(id).copied().flatten());
-        Ok(Self { functions: (0..driver.len().max(runtime.len())).map(both).collect() })
+        };
+        Ok(Self { driver: domain(CB_DOMAIN_DRIVER_API), runtime: domain(CB_DOMAIN_RUNTIME_API) })
     }
 
     #[inline]
     pub fn get(&self, domain: u32, id: u32) -> Option<&Function> {
-        self.functions.get(id as usize)?.get(domain.wrapping_sub(CB_DOMAIN_DRIVER_API) as usize)?.as_ref()
+        let functions = match domain {
+            CB_DOMAIN_DRIVER_API => &self.driver,
+            CB_DOMAIN_RUNTIME_API => &self.runtime,
+            _ => return None,
+        };
+        functions.get(id as usize)?.as_ref()
     }
 
     /// The domain and id of every function that we follow.

@@ -137,7 +137,7 @@ fn learn_kernel(symbol: *const c_char, pacer: &Pacer) -> Option<u32> {
 #[cold]
 #[inline(never)]
 fn is_in_open_call(open: &mut OpenCalls, data: &CallbackData) -> bool {
-    open.innermost().is_some_and(|call| call.correlation == data.correlation)
+    open.encloses(data.correlation)
 }
 
 impl Precedent {

@@ -36,15 +36,19 @@ pub fn get() -> Health {
 
 /// It only ever moves down the list.
 pub fn worsen(health: Health) {
-    HEALTH.fetch_max(health as u8, Ordering::Relaxed);
+    move_down(health);
+}
+
+/// Returns what it was.
+fn move_down(health: Health) -> u8 {
+    let before = HEALTH.fetch_max(health as u8, Ordering::Relaxed);
     counting::overrule();
+    before
 }
 
 /// Only the first failure is told.
 pub fn fail(health: Health, cause: impl Display) {
-    let before = HEALTH.fetch_max(health as u8, Ordering::Relaxed);
-    counting::overrule();
-    if before < Health::Failed as u8 {
+    if move_down(health) < Health::Failed as u8 {
         log::warn(format_args!("tracing has stopped, and the program runs on: {cause}"));
     }
 }

@@ -76,6 +76,12 @@ impl OpenCalls {
         self.calls.get_mut(self.count.wrapping_sub(1))?.as_mut()
     }
 
+    /// The driver calls inside a runtime call have its correlation id, and add to it.
+    #[inline]
+    pub fn encloses(&mut self, correlation: u32) -> bool {
+        self.innermost().is_some_and(|outer| outer.correlation == correlation)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, call: OpenCall) {
         if self.count > 0 {
