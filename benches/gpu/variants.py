@@ -37,7 +37,7 @@ KNOWN = {
         Variant("control", "none", every=2),
         Variant("null-idle", "null", {"FLOOR": ""}),
         # The least that any tool pays that counts every launch and has ever recorded one.
-        Variant("null-counting", "null", {"FLOOR": "gpu,callback,once"}),
+        Variant("null-counting", "null", {"FLOOR": "gpu,callback,driver,once"}),
         Variant("null-recording", "null", {"FLOOR": "gpu,launches"}, every=2),
         Variant("auto", "ours", {"CUPTI_OTEL_MODE": "auto"}),
         Variant("full", "ours", {"CUPTI_OTEL_MODE": "full"}, every=2),

@@ -4,7 +4,7 @@ use super::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API};
 use super::arguments::{Arguments, Grid};
 use super::error::SourceError;
 use super::graph_gate::Access;
-use super::library::{Cupti, VERSION_13_1, VERSION_13_UPDATE_1};
+use super::library::{Cupti, VERSION_13, VERSION_13_1, VERSION_13_UPDATE_1};
 use super::names::Names;
 use crate::event::{CallKind, NameId};
 use crate::settings::{ApiCalls, PcSampling, SourceSettings};
@@ -23,7 +23,7 @@ pub struct Function {
     /// False if we follow it only for its role or for a gate.
     pub is_traced: bool,
     pub is_gated: bool,
-    /// It launches a kernel, and neither a gate nor PC sampling needs to know.
+    /// It launches a kernel, and PC sampling does not need to know.
     pub is_plain_launch: bool,
     pub role: Role,
     pub graph_access: Option<Access>,
@@ -57,9 +57,13 @@ impl Catalog {
     pub fn new(cupti: &Cupti, names: &Names, settings: &SourceSettings) -> Result<Self, SourceError> {
         // A failure is how each list ends, so the first name is asked for by itself.
         cupti.callback_name(CB_DOMAIN_DRIVER_API, 1)?;
+        let follows_runtime_launches = follows_runtime_launches(cupti, settings);
         let describe = |is_driver: bool, full: &str| {
             let name = plain_name(full);
             let (kind, role) = (classify(name), role(is_driver, full));
+            if kind == Some(CallKind::Kernel) && !is_driver && !follows_runtime_launches {
+                return None;
+            }
             let is_traced = kind.is_some() || settings.api_calls == ApiCalls::All || matches!(role, Role::Profiler(_));
             let is_gated = is_driver
                 && match cupti.version {
@@ -79,7 +83,7 @@ impl Catalog {
                 returns_status: !matches!(name, "cudaGetErrorString" | "cudaGetErrorName" | "cudaCreateChannelDesc"),
                 is_traced,
                 is_gated,
-                is_plain_launch: kind == Some(CallKind::Kernel) && !is_gated && !is_sampled,
+                is_plain_launch: kind == Some(CallKind::Kernel) && !is_sampled,
                 role,
                 graph_access: graph_access(role, name),
             })
@@ -107,6 +111,17 @@ impl Catalog {
         let ids = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API].map(|domain| (1..MOST_IDS).map(move |id| (domain, id)));
         ids.into_iter().flatten().filter(|&(domain, id)| self.get(domain, id).is_some())
     }
+}
+
+/// Each is also a launch of the driver's, whose callbacks cost a fifth as much, so `auto` makes do with those. But under
+/// CUPTI 12 a kernel's code is loaded before that launch, and so is the wait for PC sampling in any release.
+///
+/// It is settled at the start: switching a callback off under a running call can crash CUPTI.
+fn follows_runtime_launches(cupti: &Cupti, settings: &SourceSettings) -> bool {
+    settings.overhead_budget.is_none()
+        || settings.api_calls == ApiCalls::All
+        || settings.pc_sampling != PcSampling::Off
+        || cupti.version < VERSION_13
 }
 
 /// The name as it is written in a program: `cudaLaunchKernel` for `cudaLaunchKernel_ptsz_v7000`.

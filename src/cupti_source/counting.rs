@@ -18,7 +18,7 @@ use super::memo::Memo;
 use super::open_calls::{self, OpenCall, OpenCalls};
 use super::pacer::{Decision, Pacer, Scope};
 use super::profiler::subscription;
-use super::switch::State;
+use super::switch::{State, gate};
 use super::this_thread::{self, ThisThread};
 use super::thread_context::{self, ThreadContext};
 use super::{collection, foreign_context};
@@ -28,6 +28,10 @@ use crate::guest::tripwire;
 const NO_LAUNCH: u64 = u64::MAX;
 /// No domain is 0.
 const NO_CALLBACK: (u32, u32) = (0, 0);
+/// What is kept of a launch function, below its name.
+const HAS_CONFIGURATION: u32 = 1;
+const IS_GATED: u32 = 2;
+const NAME_SHIFT: u32 = 2;
 
 /// What is read from many places is summed up or copied here, on one page.
 #[repr(C, align(4096))]
@@ -36,7 +40,7 @@ struct Shared {
     rulings: AtomicU64,
     /// The correlation id of a counted launch that is under way. If another thread overwrites it, only time is lost.
     outer_launch: AtomicU64,
-    /// Plain launches by their callback: each one's name, above a bit for its kind of grid.
+    /// Plain launches by their callback: each one's name and flags.
     functions: Memo<64>,
     /// Kernels that have been recorded, by the address of their name.
     kernels: Memo<256>,
@@ -95,9 +99,18 @@ unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
     let function = SHARED.functions.get(key(callback)).or_else(|| learn_function(callback))?;
     // SAFETY: the catalog has only API calls, and that is their kind of data.
     let data = unsafe { data.cast::<CallbackData>().as_ref() }?;
-    if is_inner(callback, data) {
-        return Some(());
+    if !is_inner(callback, data) {
+        // SAFETY: passed on from the callback.
+        unsafe { follow_precedent(function, callback, data) }?;
     }
+    if function & IS_GATED != 0 {
+        pass_gate(data.site);
+    }
+    Some(())
+}
+
+#[inline(always)]
+unsafe fn follow_precedent(function: u32, callback: (u32, u32), data: &CallbackData) -> Option<()> {
     let this = this_thread::get();
     let mut open = this.calls.try_borrow_mut().ok()?;
     require(open.count == 0 || !is_in_open_call(&mut open, data))?;
@@ -111,6 +124,12 @@ unsafe fn count(callback: (u32, u32), data: *const c_void) -> Option<()> {
     }
 }
 
+/// A wait at the gate can set `errno`.
+#[inline(never)]
+fn pass_gate(site: u32) {
+    health::contain(if site == abi::API_ENTER { gate::enter } else { gate::leave });
+}
+
 #[inline(always)]
 fn key((domain, id): (u32, u32)) -> u64 {
     u64::from(domain) << 32 | u64::from(id)
@@ -120,7 +139,8 @@ fn key((domain, id): (u32, u32)) -> u64 {
 #[inline(never)]
 fn learn_function(callback: (u32, u32)) -> Option<u32> {
     let function = HOOKS.get()?.catalog.get(callback.0, callback.1).filter(|function| function.is_plain_launch)?;
-    let packed = function.name.0 << 1 | u32::from(matches!(function.grid, Grid::InConfiguration));
+    let grid = if matches!(function.grid, Grid::InConfiguration) { HAS_CONFIGURATION } else { 0 };
+    let packed = function.name.0 << NAME_SHIFT | grid | if function.is_gated { IS_GATED } else { 0 };
     SHARED.functions.set(key(callback), packed);
     Some(packed)
 }
@@ -203,9 +223,10 @@ impl Precedent {
         tripwire::pass("exit of a counted launch");
         self.call.end = this.clock.now();
         require(self.call.start <= self.call.end)?;
-        let grid = if function & 1 == 1 { Grid::InConfiguration } else { Grid::AfterFunction };
+        let grid = if function & HAS_CONFIGURATION != 0 { Grid::InConfiguration } else { Grid::AfterFunction };
+        self.call.function = NameId(function >> NAME_SHIFT);
         // SAFETY: the launch succeeded, and the catalog chose the reader by this function's name.
-        (self.call.function, self.call.variant) = (NameId(function >> 1), unsafe { grid.blocks(data.arguments) });
+        self.call.variant = unsafe { grid.blocks(data.arguments) };
         require(self.inbox.try_post_call(&self.call))?;
         self.end();
         Some(())

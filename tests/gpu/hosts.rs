@@ -211,6 +211,17 @@ fn a_device_fault_is_on_the_trace_though_the_program_aborts() {
     }
 }
 
+/// PyTorch checks each launch, so that is often where it learns of a fault.
+#[test]
+fn under_auto_a_fault_is_on_the_trace_though_only_a_launch_reports_it() {
+    let _alone = GPU.write();
+    let run = Run::of(&[], &[("CUPTI_OTEL_MODE", "auto")], &[&HOSTS, "assert_then_launch"]);
+    let failed: Vec<_> = run.spans.all.iter().filter(|span| span.attribute("error.type").is_some()).collect();
+    let [work, call] = failed[..] else { panic!("the group and the call: {failed:?}") };
+    assert!(call.name.ends_with("LaunchKernel"), "{call:?}");
+    assert!(work.attribute("gpu.work.last_kernels").unwrap().contains("failed_assert"));
+}
+
 #[test]
 fn a_kernel_that_never_ends_is_reported_while_it_runs() {
     let run = Run::native("endless");

@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::{fs, thread};
 
-use crate::harness::{GPU, PROGRAMS, Traced, built, command, nvcc, other_cuptis, scratch, succeed, under_null_client};
-use crate::support::telemetry::SpanExt;
+use crate::harness::{
+    GPU, PROGRAMS, Traced, built, command, each_cupti, injected, nvcc, other_cuptis, scratch, succeed,
+    under_null_client,
+};
+use crate::support::receiver::Receiver;
+use crate::support::telemetry::{SpanExt, Spans};
 use crate::support::tour;
 
 static TOUR: LazyLock<String> = LazyLock::new(|| nvcc("tour", &[&format!("{PROGRAMS}/tour.cu"), "-lcuda"]));
@@ -38,6 +42,28 @@ fn the_same_program_with_other_releases_of_cupti() {
         let traced = matches_the_null_client(&[("CUPTI_OTEL_CUPTI_PATH", library)], &[&TOUR]);
         assert!(traced.stderr.contains(&format!("using {library}")));
         tour::check(&traced.spans, &traced.metrics);
+    }
+}
+
+/// With CUPTI 13 it sees only the driver's calls.
+#[test]
+fn auto_sees_each_way_to_launch_with_its_load_and_its_error() {
+    let _shared = GPU.read();
+    for stream in ["--default-stream=legacy", "--default-stream=per-thread"] {
+        let program = nvcc("launches", &[&format!("{PROGRAMS}/launches.cu"), stream]);
+        for library in each_cupti() {
+            let receiver = Receiver::start();
+            succeed(&mut injected(&program, library.as_deref(), &receiver));
+            let spans = Spans::new(receiver.spans());
+            let calls = ["chevrons", "extended", "cooperative"].map(|name| spans.parent(spans.only(name)).unwrap());
+            let names = calls.map(|call| call.name.as_str());
+            let drivers = ["cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"];
+            let runtimes = ["cudaLaunchKernel", "cudaLaunchKernelExC", "cudaLaunchCooperativeKernel"];
+            assert!(names == drivers || names == runtimes, "{library:?}: {names:?}");
+            assert!(calls[0].number("gpu.module.size") > 0.0, "{library:?}");
+            let failed = spans.of("api").into_iter().filter(|call| call.attribute("error.type").is_some());
+            assert_eq!(failed.map(|call| &call.name).collect::<Vec<_>>(), [names[0]], "{library:?}");
+        }
     }
 }
 

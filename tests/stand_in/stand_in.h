@@ -31,7 +31,7 @@ Kernel *stand_in_kernel(const char *name, uint64_t nanos);
 int stand_in_launch(Kernel *kernel);
 /* Such a launch's four callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
 void stand_in_pretend_launch(Kernel *kernel);
-/* Only the first of them, as when the call is left by an exception. */
+/* Only the entries, as when the call is left by an exception. */
 void stand_in_abandon_launch(void);
 
 /* Other code takes its place, with a name of no greater length at the same address. */

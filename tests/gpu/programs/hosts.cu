@@ -143,6 +143,10 @@ int main(int, char **arguments) {
     _exit(0);
   }
   if (name == "illegal_address") stray_write<<<1, 1>>>(reinterpret_cast<int *>(8));
-  if (name == "assert") failed_assert<<<1, 1>>>(0);
+  if (name == "assert" || name == "assert_then_launch") failed_assert<<<1, 1>>>(0);
+  for (; name == "assert_then_launch"; usleep(100000)) {
+    harmless<<<1, 1>>>();
+    if (cudaGetLastError()) abort();
+  }
   if (cudaDeviceSynchronize()) abort();
 }

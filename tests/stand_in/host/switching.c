@@ -220,6 +220,21 @@ SCENARIO(launch_storm_after_a_missed_exit) {
   scenario_launch_storm();
 }
 
+static void launch_or_replay_conditional_graph(int number) {
+  static _Atomic int is_over;
+  if (number == 1) {
+    Graph *graph = conditional_graph();
+    for (int round = 0; round < 6; round++) replay_often(graph);
+    is_over = 1;
+  }
+  while (!is_over) OK(stand_in_launch(plain));
+}
+
+SCENARIO(conditional_graph_beside_a_storm) {
+  scenario_launch_storm();
+  on_threads(2, launch_or_replay_conditional_graph);
+}
+
 int cuModuleUnload(void);
 
 /* Each odd launch follows plain ones, after which the next is expected to be only counted too. */

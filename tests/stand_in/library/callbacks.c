@@ -135,6 +135,7 @@ void stand_in_pretend_launch(Kernel *kernel) {
 void stand_in_abandon_launch(void) {
   CallbackData data = {ENTER, NULL, NULL, NULL, NULL, current_context, current_context->id, NULL, next_correlation++};
   deliver(RUNTIME, ID_cudaLaunchKernel_v7000, &data);
+  deliver(DRIVER, ID_cuLaunchKernel, &data);
 }
 
 void stand_in_launch_unannounced(Kernel *kernel) {

@@ -97,6 +97,13 @@ fn conditional_graphs_are_launched_one_at_a_time_even_during_a_pause() {
 }
 
 #[test]
+fn nor_is_a_conditional_graph_launched_beside_a_launch_that_is_only_counted() {
+    let program = Program::scenario("conditional_graph_beside_a_storm").on(Cuda::V13_5).set("mode", "auto");
+    let outcome = program.set("overhead_budget", "0.1%").trace();
+    assert_eq!(outcome.stdout, "done\n");
+}
+
+#[test]
 fn replays_are_timed_by_events_that_do_not_outlive_their_context() {
     for outcome in restless("replays_then_reset") {
         assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["node"], 1200.0);
@@ -143,11 +150,11 @@ fn a_storm_is_sampled_once_its_starting_credit_is_spent() {
 }
 
 /// The calls that were made in a span.
-fn calls_in_spans(scenario: &str, cuda: Cuda, mode: &str) -> Vec<Call> {
+fn calls_in_spans(scenario: &str, cuda: Cuda, budget: &str) -> Vec<Call> {
     let folder = tempfile::tempdir().unwrap();
     let (file, mut calls) = (folder.path().join("run.rec"), Vec::new());
     let program = Program::scenario(scenario).on(cuda).env("VARIABLE_LIBRARY", built("thread_context.so"));
-    program.set("record", &file).set("mode", mode).set("overhead_budget", "0.1%").trace();
+    program.set("record", &file).set("mode", "auto").set("overhead_budget", budget).trace();
     let mut recording = Recording::open(&file).unwrap();
     let take = |event| match event {
         Event::Call(call) if call.parent.is_some() => calls.push(call),
@@ -165,13 +172,15 @@ fn a_launch_that_is_only_counted_is_described_as_a_recorded_one_is() {
         Call { start: Time(0), end: Time(0), correlation, thread, weight: 0.0, ..*call }
     };
     for (scenario, cuda) in [
+        ("odd_launches_after_a_storm", Cuda::V12_8),
         ("odd_launches_after_a_storm", Cuda::V13_0),
         ("odd_launches_after_a_storm", Cuda::V13_5),
         ("scopes_after_a_storm", Cuda::V13_0),
         ("thread_contexts_after_a_storm", Cuda::V13_0),
     ] {
-        let [counted, recorded] = ["auto", "full"].map(|mode| calls_in_spans(scenario, cuda, mode));
-        assert!(counted.iter().filter(|call| call.weight == 0.0).count() > 1000, "{scenario}, {cuda:?}");
+        let [counted, recorded] = ["0.1%", "100%"].map(|budget| calls_in_spans(scenario, cuda, budget));
+        let unrecorded = [&counted, &recorded].map(|calls| calls.iter().filter(|call| call.weight == 0.0).count());
+        assert!(unrecorded[0] > 1000 && unrecorded[1] < 100, "{scenario}, {cuda:?}: {unrecorded:?}");
         assert_eq!(counted.len(), recorded.len(), "{scenario}, {cuda:?}");
         counted.iter().zip(&recorded).for_each(|(counted, recorded)| assert_eq!(lasting(counted), lasting(recorded)));
     }

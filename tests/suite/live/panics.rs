@@ -4,6 +4,7 @@ use cupti_otel::internal::event::SourceState;
 use cupti_otel::internal::summary::Summary;
 
 use crate::support::receiver::{Reply, Signal};
+use crate::support::stand_in::Cuda;
 use crate::support::traced::Program;
 
 const PLACE: &str = "CUPTI_OTEL_INTERNAL_PANIC";
@@ -21,12 +22,13 @@ fn in_a_callback_or_a_thread_it_stops_tracing_and_gives_cupti_up() {
 /// This also shows that a storm's launches take the short way.
 #[test]
 fn in_the_callbacks_of_a_counted_launch_it_stops_tracing() {
-    for (scenario, place) in [
-        ("launch_storm", "entry of a counted launch"),
-        ("launch_storm", "exit of a counted launch"),
-        ("launch_storm_after_a_missed_exit", "exit of a counted launch"),
+    for (scenario, cuda, place) in [
+        ("launch_storm", Cuda::V13_0, "entry of a counted launch"),
+        ("launch_storm", Cuda::V12_8, "exit of a counted launch"),
+        ("launch_storm", Cuda::V13_5, "exit of a counted launch"),
+        ("launch_storm_after_a_missed_exit", Cuda::V13_0, "exit of a counted launch"),
     ] {
-        let program = Program::scenario(scenario).set("mode", "auto").set("overhead_budget", "0.1%");
+        let program = Program::scenario(scenario).on(cuda).set("mode", "auto").set("overhead_budget", "0.1%");
         let outcome = program.env(PLACE, place).start().finish().said_once(&format!("(tripped in the {place})"));
         assert_eq!(outcome.state(), "failed");
     }

@@ -8,7 +8,7 @@ use cupti_otel::internal::summary::Anomaly;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 
-use crate::support::stand_in::library;
+use crate::support::stand_in::{Cuda, library};
 use crate::support::telemetry::{SpanExt, tally};
 use crate::support::traced::{Outcome, Program, counts, span_id};
 
@@ -115,6 +115,25 @@ fn failed_calls_carry_their_error_and_a_query_that_must_wait_is_none() {
     ];
     assert_eq!(failed, counts(&expected));
     assert_eq!((outcome.kernels(), outcome.anomalies()), (counts(&[("slow", 1)]), vec![]));
+}
+
+#[test]
+fn under_auto_the_drivers_launch_stands_for_the_runtimes_where_it_has_all_that_matters() {
+    for (cuda, (key, value), function) in [
+        (Cuda::V13_0_0, ("api_calls", "work"), "cuLaunchKernel"),
+        (Cuda::V13_5, ("api_calls", "work"), "cuLaunchKernel"),
+        (Cuda::V12_8, ("api_calls", "work"), "cudaLaunchKernel"),
+        (Cuda::V13_0, ("api_calls", "all"), "cudaLaunchKernel"),
+        (Cuda::V13_0, ("pc_sampling", "armed"), "cudaLaunchKernel"),
+    ] {
+        let outcome = Program::scenario("tour").on(cuda).set("mode", "auto").set(key, value).trace();
+        let call = outcome.spans.parent(outcome.spans.only("scale<float>")).unwrap();
+        assert_eq!((call.name.as_str(), call.number("gpu.module.size")), (function, 4096.0), "{cuda:?}, {key}");
+        assert_eq!(outcome.spans.named("cudaMemcpyAsync").len(), 1);
+    }
+    let failures = Program::scenario("errors").set("mode", "auto").trace().spans;
+    let errors = tally(failures.named("cuLaunchKernel").iter().filter_map(|span| span.attribute("error.type")));
+    assert_eq!(errors, counts(&[("CUDA_ERROR_INVALID_VALUE", 2)]));
 }
 
 #[test]
