@@ -1,4 +1,4 @@
-/* Times a launch's four callbacks, and the other threads' work for it. It prints both in nanoseconds.
+/* Times a launch's callbacks, and the other threads' work for it. It prints both in nanoseconds.
  *
  * `callbacks warm` launches as fast as a GPU takes launches. `callbacks cold` first runs through more code and data
  * than a core's caches hold, as a framework does between two kernels. */

@@ -340,7 +340,7 @@ pub struct Member {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StepId(pub u32);
 
-/// One call that the program made. A runtime call and the driver calls inside it are one.
+/// One call that the program made. A traced runtime call and the driver calls inside it are one.
 ///
 /// Calls are the ledger of launches: there is one even when no `Op` will follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -116,7 +116,7 @@ impl Catalog {
 /// Each is also a launch of the driver's, whose callbacks cost a fifth as much, so `auto` makes do with those. But under
 /// CUPTI 12 a kernel's code is loaded before that launch, and so is the wait for PC sampling in any release.
 ///
-/// It is settled at the start: switching a callback off under a running call can crash CUPTI.
+/// We settle it at the start: switching a callback off under a running call can crash CUPTI.
 fn follows_runtime_launches(cupti: &Cupti, settings: &SourceSettings) -> bool {
     settings.overhead_budget.is_none()
         || settings.api_calls == ApiCalls::All

@@ -3,7 +3,7 @@
 //! A framework leaves the caches and the branch predictor cold between launches, so a launch costs by the pages and
 //! lines that it touches and the branches that it takes. So this only repeats what `calls` did for an earlier launch on
 //! the same thread, its [`Precedent`]. It leaves any callback to `calls` if something differs, and that may be the exit
-//! of a launch that it entered. It makes no system call that can fail, so `errno` needs no keeping.
+//! of a launch that it entered. Only a wait at the gate can set `errno`, so only that keeps it.
 
 use std::ffi::{c_char, c_void};
 use std::sync::atomic::AtomicU64;
@@ -124,7 +124,6 @@ unsafe fn follow_precedent(function: u32, callback: (u32, u32), data: &CallbackD
     }
 }
 
-/// A wait at the gate can set `errno`.
 #[inline(never)]
 fn pass_gate(site: u32) {
     health::contain(if site == abi::API_ENTER { gate::enter } else { gate::leave });

@@ -57,9 +57,11 @@ fn auto_sees_each_way_to_launch_with_its_load_and_its_error() {
             let spans = Spans::new(receiver.spans());
             let calls = ["chevrons", "extended", "cooperative"].map(|name| spans.parent(spans.only(name)).unwrap());
             let names = calls.map(|call| call.name.as_str());
-            let drivers = ["cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"];
-            let runtimes = ["cudaLaunchKernel", "cudaLaunchKernelExC", "cudaLaunchCooperativeKernel"];
-            assert!(names == drivers || names == runtimes, "{library:?}: {names:?}");
+            let expected = match library.as_ref().is_some_and(|path| path.contains(".so.12")) {
+                true => ["cudaLaunchKernel", "cudaLaunchKernelExC", "cudaLaunchCooperativeKernel"],
+                false => ["cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"],
+            };
+            assert_eq!(names, expected, "{library:?}");
             assert!(calls[0].number("gpu.module.size") > 0.0, "{library:?}");
             let failed = spans.of("api").into_iter().filter(|call| call.attribute("error.type").is_some());
             assert_eq!(failed.map(|call| &call.name).collect::<Vec<_>>(), [names[0]], "{library:?}");

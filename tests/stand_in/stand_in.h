@@ -29,7 +29,7 @@ enum { ILLEGAL_ADDRESS = 700 };
 Kernel *stand_in_kernel(const char *name, uint64_t nanos);
 /* `cudaLaunchKernel` of one thread on the default stream. */
 int stand_in_launch(Kernel *kernel);
-/* Such a launch's four callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
+/* Such a launch's callbacks, for timing them. It runs only if it gets a record. The thread needs a context. */
 void stand_in_pretend_launch(Kernel *kernel);
 /* Only the entries, as when the call is left by an exception. */
 void stand_in_abandon_launch(void);
@@ -56,6 +56,7 @@ int stand_in_has_hung(void);
 unsigned stand_in_times_kernels_were_enabled(void);
 int stand_in_records_kernels(void);
 int stand_in_has_subscriber(void);
+int stand_in_has_runtime_launch_callback(void);
 /* Seven of each run's ten PC samples fall at this offset, and the rest at zero. */
 void stand_in_sample_at(Kernel *kernel, uint32_t offset);
 void stand_in_drop_samples(unsigned count);

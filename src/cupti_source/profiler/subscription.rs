@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use super::answer;
 use super::redirect::{Redirection, redirections};
-use crate::cupti_source::abi::{Callback, Subscriber};
+use crate::cupti_source::abi::{CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API, Callback, Subscriber};
 use crate::cupti_source::callbacks::HOOKS;
 use crate::cupti_source::catalog::MOST_IDS;
 use crate::cupti_source::counting;
 use crate::cupti_source::library::{Functions, SubscriberNames, Subscription};
 
 const DOMAINS: u32 = 8;
+const CALL_DOMAINS: [u32; 2] = [CB_DOMAIN_DRIVER_API, CB_DOMAIN_RUNTIME_API];
 const INVALID_PARAMETER: u32 = 1;
 const MULTIPLE_SUBSCRIBERS: u32 = 39;
 
@@ -123,7 +124,8 @@ fn set(functions: &Functions, callbacks: impl Iterator<Item = (u32, u32)>, on: b
             HOOKS.get().is_some_and(|hooks| hooks.wants(domain, id))
                 && is_resting(domain, id).is_some_and(|is_resting| !is_resting.load(SeqCst))
         };
-        if flag.swap(on, SeqCst) != on && !is_ours() {
+        let may_be_left_on = !on && CALL_DOMAINS.contains(&domain);
+        if (flag.swap(on, SeqCst) != on || may_be_left_on) && !is_ours() {
             // SAFETY: the handle is our own subscription's.
             result =
                 unsafe { (functions.cuptiEnableCallback)(on.into(), HANDLE.load(Acquire) as Subscriber, domain, id) };
@@ -133,7 +135,7 @@ fn set(functions: &Functions, callbacks: impl Iterator<Item = (u32, u32)>, on: b
 }
 
 /// CUPTI refuses the ids that it does not have, which is no failure here.
-fn set_domains(functions: &Functions, domains: std::ops::Range<u32>, on: bool) -> u32 {
+fn set_domains(functions: &Functions, domains: impl Iterator<Item = u32>, on: bool) -> u32 {
     set(functions, domains.flat_map(|domain| (1..MOST_IDS).map(move |id| (domain, id))), on);
     HOOKS.get().into_iter().for_each(|hooks| hooks.cupti.clear_last_error());
     0
@@ -165,9 +167,11 @@ unsafe extern "C" fn unsubscribe(handle: Subscriber) -> u32 {
     answer(|real| unsafe { (real.cuptiUnsubscribe)(handle) }, forget_client)
 }
 
+/// Its callbacks for calls are left on. Unsubscribing is safe under a running call, but switching one off can crash CUPTI.
 pub fn forget_client(functions: &Functions) -> u32 {
     CLIENT.store(ptr::null_mut(), Release);
-    set_domains(functions, 1..DOMAINS, false)
+    CALL_DOMAINS.iter().flat_map(|&domain| &ENABLED[domain as usize]).for_each(|flag| flag.store(false, SeqCst));
+    set_domains(functions, (1..DOMAINS).filter(|domain| !CALL_DOMAINS.contains(domain)), false)
 }
 
 unsafe extern "C" fn enable_callback(on: u32, handle: Subscriber, domain: u32, id: u32) -> u32 {

@@ -78,6 +78,23 @@ SCENARIO(driver_calls_watched_after_a_storm) {
   printf("%d callbacks\n", callbacks);
 }
 
+static void unsubscribe(void **handle) {
+  callbacks++;
+  OK(cuptiUnsubscribe(*handle));
+}
+
+/* The next subscriber hears of no call that it did not ask for, and can switch off what the first left on. */
+SCENARIO(unsubscribed_during_a_launch) {
+  void *handle;
+  launch("ours", 1);
+  OK(cuptiSubscribe(&handle, unsubscribe, &handle) || cuptiEnableDomain(1, handle, RUNTIME_DOMAIN));
+  launch("ours", 2);
+  OK(cuptiSubscribe(&handle, count_callback, NULL));
+  launch("ours", 2);
+  OK(cuptiEnableDomain(0, handle, RUNTIME_DOMAIN) || stand_in_has_runtime_launch_callback());
+  printf("%d callbacks\n", callbacks);
+}
+
 SCENARIO(profiled_on_a_busy_gpu) {
   work_in_span(1);
   OK(stand_in_launch(stand_in_kernel("long", 2500ull * MILLISECOND)));

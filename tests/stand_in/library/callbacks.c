@@ -38,6 +38,7 @@ static _Atomic uint32_t next_correlation = 1;
 static _Atomic Callback subscriber;
 static void *user_data;
 static atomic_bool is_enabled[DOMAINS][IDS];
+static atomic_int calls_under_way[DOMAINS][IDS];
 
 static void note_fork(void) { is_forked = true; }
 
@@ -100,6 +101,7 @@ int enter(const Call *call) {
   static pthread_once_t started = PTHREAD_ONCE_INIT;
   pthread_once(&started, start_driver);
   if (depth++ == 0) correlation = next_correlation++;
+  calls_under_way[call->domain][call->id]++;
   deliver_call(call, ENTER, NULL);
   launches_and_waits_under_way += launches_or_waits(call);
   launches_under_way += launches(call);
@@ -111,6 +113,7 @@ int leave(const Call *call, int result) {
   launches_and_waits_under_way -= launches_or_waits(call);
   launches_under_way -= launches(call);
   graph_calls_under_way -= uses_graph_table(call);
+  calls_under_way[call->domain][call->id]--;
   deliver_call(call, EXIT, &result);
   depth--;
   return result;
@@ -156,6 +159,8 @@ void stand_in_report_fatal_error(void) {
 
 void stand_in_set_next_correlation(uint32_t id) { next_correlation = id; }
 
+int stand_in_has_runtime_launch_callback(void) { return is_enabled[RUNTIME][ID_cudaLaunchKernel_v7000]; }
+
 int stand_in_has_subscriber(void) { return subscriber != NULL; }
 
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
@@ -198,6 +203,7 @@ int cuptiUnsubscribe(void *handle) {
   TRY(refusal(__func__));
   check_handle(handle);
   subscriber = NULL;
+  for (int index = 0; index < DOMAINS * IDS; index++) is_enabled[index / IDS][index % IDS] = false;
   return 0;
 }
 
@@ -205,6 +211,8 @@ int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id)
   TRY(refusal(__func__));
   check_handle(handle);
   if (domain >= DOMAINS || id >= IDS) return CUPTI_INVALID_PARAMETER;
+  if (!on && is_enabled[domain][id] && calls_under_way[domain][id] && CUPTI_VERSION / 100 == 1300)
+    misuse("switching a callback off under a running call can crash");
   is_enabled[domain][id] = on;
   return 0;
 }

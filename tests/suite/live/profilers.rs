@@ -103,3 +103,9 @@ fn a_subscriber_hears_of_the_drivers_launch_inside_one_that_we_only_count() {
     let outcome = program.set("overhead_budget", "0.1%").trace();
     assert_eq!(outcome.stdout, "4000 callbacks\ndone\n");
 }
+
+#[test]
+fn a_subscriber_may_leave_while_a_launch_is_under_way() {
+    let outcome = Program::scenario("unsubscribed_during_a_launch").set("mode", "auto").trace();
+    assert_eq!((outcome.stdout.as_str(), outcome.kernels()), ("1 callbacks\ndone\n", counts(&[("ours", 5)])));
+}
