@@ -1,4 +1,4 @@
-"""What tracing costs a real vLLM server on a GPU, beside vLLM's own `torch.profiler` option.
+"""What tracing costs a real vLLM server on a GPU, beside vLLM's own `torch.profiler` option and Nsight Systems.
 
 Servers of one kind differ by several percent, so there are several of each. They share the GPU, and take turns on it in
 shuffled order. All have vLLM's own tracing on, and a model of Llama 3.2 1B's shape with random weights.
@@ -35,7 +35,7 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 256
 RAGGED_TOKENS = 16
 # The profiler keeps all that it records, and stops recording the GPU once its buffers are full.
 MAX_PROFILED_ROUNDS = 3
-UNTRACED, PROFILER = "untraced", "torch.profiler"
+UNTRACED, PROFILER, NSYS = "untraced", "torch.profiler", "nsys"
 
 
 @dataclass
@@ -70,20 +70,23 @@ class Subject:
 
     def stop(self) -> None:
         """A traced server then prints its summary. A profiled one would take minutes to write its file."""
-        if self.variant == PROFILER:
+        if self.variant in (PROFILER, NSYS):
             self.server.kill()
         self.server.stop()
 
 
-def command_of(variant: str, settings: list[str], tool: str, scratch: str, receiver: Receiver) -> list[str]:
+def command_of(variant: str, settings: list[str], options: argparse.Namespace, scratch: str, receiver: Receiver) -> list[str]:
     command = vllm_on_a_gpu(f"--otlp-traces-endpoint={receiver.grpc_address}")
     if variant == UNTRACED:
         return command
     if variant == PROFILER:
         # Python's stacks, which it records by default, would cost much more.
-        options = {"profiler": "torch", "torch_profiler_dir": scratch, "torch_profiler_with_stack": False}
-        return [*command, f"--profiler-config={json.dumps(options)}"]
-    return ["env", *settings, tool, "run", "--summary", f"--endpoint={receiver.url}", "--", *command]
+        config = {"profiler": "torch", "torch_profiler_dir": scratch, "torch_profiler_with_stack": False}
+        return [*command, f"--profiler-config={json.dumps(config)}"]
+    if variant == NSYS:
+        flags = "--trace=cuda --sample=none --cpuctxsw=none --cuda-graph-trace=node --trace-fork-before-exec=true"
+        return ["env", f"TMPDIR={scratch}", options.nsys, "profile", *flags.split(), f"-o{scratch}/nsys", *command]
+    return ["env", *settings, options.command, "run", "--summary", f"--endpoint={receiver.url}", "--", *command]
 
 
 def measure(subjects: list[Subject], rounds: int, deadline: float) -> None:
@@ -94,7 +97,7 @@ def measure(subjects: list[Subject], rounds: int, deadline: float) -> None:
         if number and time.monotonic() > deadline:
             break
         for subject in random.sample(subjects, len(subjects)):
-            if subject.variant != PROFILER or number < MAX_PROFILED_ROUNDS:
+            if subject.variant not in (PROFILER, NSYS) or number < MAX_PROFILED_ROUNDS:
                 for batch, turns in subject.turns.items():
                     turns.append(subject.take_turn(batch))
 
@@ -122,6 +125,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--command", default="target/release/cupti-otel", help="the path of cupti-otel")
     parser.add_argument("--servers", type=int, default=3, help="untraced servers, and as many of each traced variant")
     parser.add_argument("--profiled", type=int, default=1, help="servers under torch.profiler")
+    parser.add_argument("--nsys", help="Nsight Systems' command, for one more server under that")
     parser.add_argument(
         "--variant",
         action="append",
@@ -138,11 +142,11 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options, began = parse_options(), time.monotonic()
     settings = {UNTRACED: [], "traced": [], **{variant: shlex.split(variant) for variant in options.variant}}
-    variants = list(settings) * options.servers + [PROFILER] * options.profiled
+    variants = list(settings) * options.servers + [PROFILER] * options.profiled + [NSYS] * bool(options.nsys)
     with tempfile.TemporaryDirectory() as scratch, Receiver() as receiver, contextlib.ExitStack() as servers:
         kept, subjects = options.keep or Path(scratch), []
         for number, variant in enumerate(variants):
-            command = command_of(variant, settings.get(variant, []), options.command, scratch, receiver)
+            command = command_of(variant, settings.get(variant, []), options, scratch, receiver)
             server = Server(command, kept / f"server-{number}.log", os.environ)
             servers.callback(server.kill)
             subjects.append(Subject(variant, server))

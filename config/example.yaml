@@ -119,8 +119,8 @@ shutdown_timeout: 2s
 # `work` traces calls that launch, copy, wait, allocate or load; `all` adds getters and queries.
 api_calls: work
 
-# Experimental: `auto` attaches CUPTI only in bursts where it costs more than the budget; `off` keeps it attached.
-detach: off
+# `auto` attaches CUPTI only in bursts where it costs more than the budget; `off` keeps it attached; `always` never attaches it, so that the process can be checkpointed.
+detach: auto
 
 # Whether source files' names and line numbers may leave the process, in findings, outliers and profiles.
 source_lines: true

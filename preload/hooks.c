@@ -11,6 +11,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -61,11 +62,43 @@ EXPORTED bool cupti_otel_hooks_cover(const char *name) {
   return false;
 }
 
-/* This is the C library's, or that of another tool that stands in front of it too. */
+/* Looks for `dlsym` in one module's table of symbols, unless that is ours. Returns true once `answer` is set. */
+static int find_dlsym_in(struct dl_phdr_info *module, size_t size, void *answer) {
+  enum { GNU_HASH_OF_DLSYM = 0x0f4dc4ae };
+  (void)size;
+  const ElfW(Dyn) *entry = NULL;
+  for (int index = 0; index < module->dlpi_phnum; index++)
+    if (module->dlpi_phdr[index].p_type == PT_DYNAMIC) entry = (void *)(module->dlpi_addr + module->dlpi_phdr[index].p_vaddr);
+  if (!entry || entry == _DYNAMIC) return false;
+  const uint32_t *table = NULL;
+  const ElfW(Sym) *symbols = NULL;
+  const char *names = NULL;
+  for (; entry->d_tag != DT_NULL; entry++) {
+    /* glibc makes these addresses absolute, and musl does not. */
+    void *address = (void *)(entry->d_un.d_ptr + (entry->d_un.d_ptr < module->dlpi_addr ? module->dlpi_addr : 0));
+    if (entry->d_tag == DT_GNU_HASH) table = address;
+    if (entry->d_tag == DT_SYMTAB) symbols = address;
+    if (entry->d_tag == DT_STRTAB) names = address;
+  }
+  if (!table || !table[0]) return false;
+  /* The table begins with its count of buckets, its first symbol, and the length of a filter that comes next. */
+  const uint32_t *buckets = table + 4 + 2 * table[2], *hashes = buckets + table[0] - table[1];
+  for (uint32_t index = buckets[GNU_HASH_OF_DLSYM % table[0]]; index; index = hashes[index] & 1 ? 0 : index + 1)
+    if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, "dlsym"))
+      return *(Dlsym *)answer = (Dlsym)(module->dlpi_addr + symbols[index].st_value), true;
+  return false;
+}
+
+/* This is the C library's, or that of another tool that stands in front of it too. musl has no `dlvsym`, and nor has a
+ * program on an older glibc in which only a plugin uses libdl. Sanitizers call this before `dl_iterate_phdr` works. */
 CALLED_FROM_ASSEMBLY Dlsym next_dlsym(void) {
   static Dlsym next;
-  if (!LOAD(next)) STORE(next, (Dlsym)dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5"));
-  return LOAD(next);
+  Dlsym found = LOAD(next);
+  if (found) return found;
+  if (dlvsym) found = (Dlsym)dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+  else dl_iterate_phdr(find_dlsym_in, &found);
+  STORE(next, found);
+  return found;
 }
 
 static bool is_in_file(const void *address, const char *prefix) {
@@ -109,7 +142,9 @@ static void *behind_us(const char *name) {
 
 /* Answers a call of `dlsym`, or returns false to have it passed on untouched. */
 CALLED_FROM_ASSEMBLY bool look_up(void *handle, const char *name, const void *caller, void **answer) {
-  if (handle == RTLD_NEXT || !name || name[0] != 'c' || name[1] != 'u' || !cupti_otel_hooks_cover(name)) return false;
+  /* A process with no `dlvsym` may lack the other functions of libdl too, and cannot have loaded the driver. */
+  if (!dlvsym || handle == RTLD_NEXT) return false;
+  if (!name || name[0] != 'c' || name[1] != 'u' || !cupti_otel_hooks_cover(name)) return false;
   void *found = next_dlsym()(handle, name);
   if (!found) return false;
   /* A program that asks whether the driver is there must not find our own functions for linked callers. */

@@ -11,8 +11,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 PROGRAM, DRIVER, CUPTI, ASKED, CLIENT = OWNERS = ("program", "driver", "CUPTI", "client's requests", "client")
+HOOKS = "hooks"
 # A library is known by how its name starts. Our command is also our library.
 LIBRARIES = {
+    "libcupti_otel_hooks": HOOKS,
     "cupti-otel": CLIENT,
     "libcupti_otel": CLIENT,
     "null_client": CLIENT,
@@ -28,6 +30,11 @@ PERIOD_NANOS = 499_979
 def owner(libraries: Sequence[str]) -> str:
     """Returns a stack's owner from those of its frames, innermost first. Each owner pays for the libc that it calls."""
     known = [library for library in libraries if library != PROGRAM]
+    # A hook passes the program's own call on through one frame of the client's.
+    if HOOKS in known and known[0] != HOOKS:
+        inner = known[: known.index(HOOKS)]
+        known = inner[:-1] if inner[0] != CLIENT and inner[-1] == CLIENT else inner
+    known = [CLIENT if library == HOOKS else library for library in known]
     if CLIENT in known:
         return CLIENT if known[0] == CLIENT else ASKED
     return CUPTI if CUPTI in known else DRIVER if known else PROGRAM

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from statistics import fmean
 
 import stats
 from sink import Json
@@ -11,7 +12,6 @@ from stats import Estimate
 # A row has what is judged, its target, what was measured and the verdict.
 Row = tuple[str, str, str, str]
 TRAINING = ("train", "train-plain")
-DECODE = ("eager", "graph-synced", "graph-queued")
 # Resident memory wanders by this much with no leak.
 SAME_MIB = 4
 MAX_MIB = 64
@@ -45,15 +45,14 @@ def bounded(
 
 
 def time_targets(workload: str, times: Json) -> Iterator[Row]:
-    untraced, idle, recording, auto, full, torch = (
-        times.get(name, {}) for name in ("untraced", "null-idle", "null-recording", "auto", "full", "torch-profiler")
+    untraced, recording, auto, full, torch = (
+        times.get(name, {}) for name in ("untraced", "null-recording", "auto", "full", "torch-profiler")
     )
     if workload in TRAINING:
         yield from bounded(f"auto, {workload}", "1% over untraced", stats.excess(auto, untraced), 0.01)
-    elif workload == "graph-queued":
-        yield from bounded(f"auto, {workload}", "2% over untraced", stats.excess(auto, untraced), 0.02)
     elif workload != "storm":
-        yield from bounded(f"auto, {workload}", "2% over null-idle", stats.excess(auto, idle), 0.02)
+        yield from bounded(f"auto, {workload}", "2% over untraced", stats.excess(auto, untraced), 0.02)
+    if workload not in (*TRAINING, "graph-queued", "storm"):
         beyond = stats.paired(lambda ours, its, base: (ours - base - (its - base) / 3) / base, auto, torch, untraced)
         yield from bounded(f"auto, {workload}", "0% over a third of what torch-profiler adds", beyond, 0)
     if workload in TRAINING:
@@ -71,13 +70,10 @@ def accuracy_targets(phase: Json, before: Json | None) -> Iterator[Row]:
         yield exact("auto against full", "equal launches", f"{ours:,.0f} and {launches:,.0f}", ours == launches > 0)
         yield exact("auto against full", "busy time within 5%", f"{busy:+.1%}", abs(busy) <= 0.05)
         yield exact("auto against full", "ten top kernels within 5%", f"{worst:+.1%} at worst", abs(worst) <= 0.05)
-    # After decoding, `auto` takes about a second to record everything again. The table of phases shows that share.
-    elif workload in TRAINING and (not before or before["workload"] in TRAINING):
+    # Once CUPTI has been detached for decoding, it comes back only in bursts. The table of phases shows that share.
+    elif workload in TRAINING and not before:
         measured = f"{phase['measured']:,.0f} of {launches:,.0f}"
         yield exact(f"detail, {workload}", "every kernel measured", measured, phase["measured"] == launches > 0)
-    elif workload in DECODE:
-        rate = phase["whole_steps"] / phase["seconds"]
-        yield exact(f"detail, {workload}", "1 whole step a second", f"{rate:.1f}", rate >= 1)
 
 
 def memory_after_turns(turns: Json) -> Iterator[Row]:
@@ -93,6 +89,10 @@ def memory_after_turns(turns: Json) -> Iterator[Row]:
 def judge(results: Json) -> Iterator[Row]:
     for workload, turns in results["turns"].items():
         yield from time_targets(workload, turns["seconds"])
+        tails = {name: fmean(of_replicates) for name, of_replicates in turns["p99"].items()}
+        if workload != "storm" and {"auto", "untraced"} <= tails.keys():
+            over = tails["auto"] / tails["untraced"] - 1
+            yield exact(f"99th percentile, {workload}", "5% over untraced", f"{over:+.1%}", over <= 0.05)
         if threads := turns["cpu"].get("auto"):
             share = sum(threads.values())
             yield exact(f"our threads, {workload}", "5% of a core", f"{share:.1%}", share <= 0.05)

@@ -1,17 +1,19 @@
 //! The program's executable graphs: a number for each version, its size, and whether its nodes have been recorded.
 //!
-//! The launches of a graph can be counted only once one of them has had activity records, which name its nodes.
+//! The launches of a graph can be counted only once its nodes are known. They are learnt from the activity records of one
+//! launch. Where CUPTI may be detached, the driver's list of them is kept until then, in case there are no records to be had.
 
 use std::sync::Mutex;
 
 use foldhash::HashMap;
 
-use super::collectives;
 use super::queue::EventQueue;
 use super::record_state::{RecordState, Records};
-use crate::cuda::{Cuda, GraphShape, Handle};
+use super::{collectives, graph_nodes};
+use crate::cuda::graphs::GraphShape;
+use crate::cuda::{Cuda, Handle};
 use crate::host::sync::lock;
-use crate::model::event::{CorrelationId, Event, Graph, Time};
+use crate::model::event::{CorrelationId, Event, Graph, Time, Work};
 use crate::overhead::Need;
 
 const MAX_GRAPHS: usize = 1 << 16;
@@ -25,6 +27,8 @@ struct Entry {
     /// The graph may hold a kernel that has never run, which PC sampling must be on for.
     may_hold_new_kernel: bool,
     need: Need,
+    /// What one launch runs, according to the driver. It is kept until the pipeline knows the nodes.
+    listed: Option<Vec<(Work, u32)>>,
     /// The graph's last launch and the time of that call, if it may have activity records.
     recorded: Option<(CorrelationId, Time)>,
     /// If a launch of the graph is under way, this is the state of the records at its entry.
@@ -38,10 +42,18 @@ impl Entry {
             is_new: true,
             may_hold_new_kernel: false,
             need: Need::Always,
+            listed: None,
             recorded: None,
             launching: None,
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unknown {
+    /// The driver has listed the nodes, so a record would add only their times.
+    Listed,
+    OnlyRecordsTell,
 }
 
 /// How a graph launch went.
@@ -68,12 +80,13 @@ struct Table {
 pub struct Graphs {
     /// Whether a launch with no records overwrites the end times of the graph's last recorded launch.
     overwrites: bool,
+    lists_nodes: bool,
     table: Mutex<Table>,
 }
 
 impl Graphs {
-    pub fn new(overwrites: bool) -> Self {
-        Self { overwrites, table: Mutex::default() }
+    pub fn new(overwrites: bool, lists_nodes: bool) -> Self {
+        Self { overwrites, lists_nodes, table: Mutex::default() }
     }
 
     /// Must be called after a flush. A launch whose call has not returned may already have spoilt what that delivered.
@@ -97,19 +110,26 @@ impl Graphs {
         may_hold_new_kernel: bool,
     ) {
         // SAFETY: both handles are alive.
-        let shape = cuda.and_then(|cuda| unsafe { cuda.graph_shape(graph) }).unwrap_or(ASSUMED_SHAPE);
+        let nodes = cuda.and_then(|cuda| unsafe { cuda.graph_nodes(graph) });
+        let shape = nodes.as_deref().map_or(ASSUMED_SHAPE, GraphShape::of);
+        let listed = match (cuda, nodes) {
+            // SAFETY: as above.
+            (Some(cuda), Some(nodes)) if self.lists_nodes => unsafe { graph_nodes::list(cuda, &nodes) },
+            _ => None,
+        };
         // SAFETY: as above.
         let may_launch_from_device = cuda.is_some_and(|cuda| unsafe { cuda.may_launch_from_device(executable) });
         self.destroyed(executable);
         collectives::graph_instantiated(executable);
         let mut table = lock(&self.table);
         table.has_device_launches |= may_launch_from_device;
-        table.entries.insert(executable, Entry { may_hold_new_kernel, ..Entry::new(shape) });
+        table.entries.insert(executable, Entry { may_hold_new_kernel, listed, ..Entry::new(shape) });
     }
 
     pub fn changed(&self, executable: Handle) {
         if let Some(entry) = lock(&self.table).entries.get_mut(&executable) {
             entry.is_new = true;
+            entry.listed = None;
             // With any other need, the next launch is recorded anyway.
             if entry.need == Need::None {
                 entry.need = Need::IfAffordable;
@@ -137,9 +157,25 @@ impl Graphs {
         table.entries.get_mut(&executable).is_some_and(|entry| std::mem::take(&mut entry.may_hold_new_kernel))
     }
 
-    /// Whether the graph's next launch must be recorded, or else could not be counted.
-    pub fn is_unknown(&self, executable: Handle) -> bool {
-        lock(&self.table).entries.get(&executable).is_none_or(|entry| entry.need == Need::Always)
+    /// Says how the nodes of a graph could be learnt, or gives `None` if they are known.
+    pub fn unknown_nodes(&self, executable: Handle) -> Option<Unknown> {
+        match lock(&self.table).entries.get(&executable) {
+            Some(entry) if entry.need != Need::Always => None,
+            Some(entry) if entry.listed.is_some() => Some(Unknown::Listed),
+            _ => Some(Unknown::OnlyRecordsTell),
+        }
+    }
+
+    /// Gives the pipeline the driver's list of the nodes of the version that is about to be launched. Returns how much
+    /// a record of that launch is still needed.
+    pub fn post_listed_nodes(&self, executable: Handle) -> Need {
+        let mut table = lock(&self.table);
+        let Some(entry) = table.entries.get_mut(&executable) else { return Need::Always };
+        if let Some(nodes) = entry.listed.take() {
+            EventQueue::get().post(Event::GraphNodes { number: entry.graph.number, nodes });
+            entry.need = Need::IfAffordable;
+        }
+        entry.need
     }
 
     /// Whether the device decides some of the graph's work.
@@ -182,6 +218,9 @@ impl Graphs {
         entry.launching = None;
         entry.recorded = (launch.records != Records::Off).then_some((launch.correlation, launch.end));
         let is_learnt = launch.records == Records::On && launch.number == Some(entry.graph.number) && !entry.is_new;
+        if is_learnt {
+            entry.listed = None;
+        }
         if is_learnt || matches!(entry.need, Need::None | Need::ToProtect) {
             entry.need = if is_learnt && launch.is_chosen && self.overwrites { Need::ToProtect } else { Need::None };
         }
@@ -204,7 +243,7 @@ mod tests {
     #[test]
     fn a_flush_during_an_unrecorded_launch_gives_up_the_times_of_the_one_before() {
         for (has_begun, has_failed) in [(false, false), (true, false), (true, true)] {
-            let (graphs, correlation, off) = (Graphs::new(true), CorrelationId(7), RecordState::default());
+            let (graphs, correlation, off) = (Graphs::new(true, false), CorrelationId(7), RecordState::default());
             let number = Some(graphs.version(1).0.number);
             graphs
                 .launched(1, GraphLaunch { number, correlation, end: Time(10), records: Records::On, is_chosen: true });

@@ -16,6 +16,7 @@ pub mod foreign_context;
 pub mod fork;
 pub mod functions;
 pub mod gate;
+mod graph_nodes;
 pub mod graphs;
 pub mod kernels;
 pub mod launch_layout;

@@ -12,7 +12,7 @@ use super::{BAD_USAGE, FAILURE, fail, hooks, python};
 use crate::api::c_abi::INJECTION_VARIABLE;
 use crate::cupti_source::ffi::locate::SPARE_FOLDER;
 use crate::host::Environment;
-use crate::settings::Resolution;
+use crate::settings::{Detach, Resolution};
 
 const COMMAND: &str = "cupti-otel";
 const PYTHON_FOLDER: &str = "python";
@@ -55,11 +55,16 @@ fn exports(folder: &Path) -> String {
     let library = quoted(library::FILE_NAME);
     let modules = quoted(PYTHON_FOLDER);
     let path = python::PATH_VARIABLE;
-    format!(
+    let mut exports = format!(
         "export {INJECTION_VARIABLE}={library}\n\
          export {NVTX_VARIABLE}={library}\n\
          export {path}={modules}\"${{{path}:+:${path}}}\"\n"
-    )
+    );
+    // `LD_PRELOAD` cannot name a path with a space in it.
+    if wants_hooks() && !folder.to_string_lossy().contains(' ') {
+        exports += &format!("export LD_PRELOAD=\"${{LD_PRELOAD:+$LD_PRELOAD:}}\"{}\n", quoted(hooks::FILE_NAME));
+    }
+    exports
 }
 
 fn fill(folder: &Path) -> Result<(), InstallError> {
@@ -97,7 +102,7 @@ fn fill(folder: &Path) -> Result<(), InstallError> {
 
 fn wants_hooks() -> bool {
     let resolution = Resolution::new(&Default::default(), &Environment::capture());
-    hooks::EXIST && resolution.is_ok_and(|resolution| resolution.settings.source.detach)
+    hooks::EXIST && resolution.is_ok_and(|resolution| resolution.settings.source.detach != Detach::Off)
 }
 
 /// The names in a folder, if it is one.

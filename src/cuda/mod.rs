@@ -7,13 +7,15 @@
 mod cuda_event_clock;
 pub mod device;
 pub mod event_timer;
+pub mod graphs;
 mod queries;
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::path::Path;
 
-pub use self::queries::{GraphShape, Idleness};
+use self::graphs::{CopyNode, KernelNode, MemsetNode};
+pub use self::queries::Idleness;
 use crate::host::loader::{open, symbol};
 
 /// A context, stream, event, graph, node or pool. We never look behind one, so it is a number, which threads can share.
@@ -68,6 +70,9 @@ functions! {
     cuGraphGetNodes(Handle, *mut Handle, *mut usize);
     cuGraphNodeGetType(Handle, *mut u32);
     cuGraphChildGraphNodeGetGraph(Handle, *mut Handle);
+    cuGraphKernelNodeGetParams_v2(Handle, *mut KernelNode);
+    cuGraphMemcpyNodeGetParams(Handle, *mut CopyNode);
+    cuGraphMemsetNodeGetParams(Handle, *mut MemsetNode);
     cuGraphExecGetFlags(Handle, *mut u64);
     cuPointerGetAttributes(u32, *const u32, *mut *mut c_void, u64);
     cuDeviceGetDefaultMemPool(*mut Handle, i32);

@@ -1,4 +1,4 @@
-//! Questions to the driver about the program's contexts, streams, graphs and memory. None of them changes its work.
+//! Questions to the driver about the program's contexts, streams and memory. None of them changes its work.
 
 use std::ffi::c_char;
 use std::time::Instant;
@@ -11,16 +11,11 @@ use crate::model::event::DeviceId;
 const EVENT_DISABLE_TIMING: u32 = 2;
 const STREAM_CAPTURE_MODE_RELAXED: u32 = 2;
 const STREAM_CAPTURE_STATUS_ACTIVE: u32 = 1;
-const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
-const GRAPH_NODE_TYPE_CONDITIONAL: u32 = 13;
-const GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: u64 = 4;
 const POINTER_ATTRIBUTE_MEMORY_TYPE: u32 = 2;
 const POINTER_ATTRIBUTE_DEVICE_ORDINAL: u32 = 9;
 const MEMORYTYPE_DEVICE: u32 = 2;
 const MEMPOOL_ATTR_RESERVED_MEM_CURRENT: u32 = 5;
 const GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT: u32 = 2;
-
-const MAX_GRAPH_DEPTH: u32 = 16;
 
 /// The variants are in order, so that the largest over several contexts holds for them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,13 +24,6 @@ pub enum Idleness {
     /// The driver cannot tell.
     Unknown,
     Busy,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct GraphShape {
-    /// This count includes the nodes of child graphs.
-    pub nodes: u32,
-    pub has_conditional_node: bool,
 }
 
 impl Cuda {
@@ -132,52 +120,6 @@ impl Cuda {
         // SAFETY: this is the caller's promise.
         let status = query(|status| unsafe { (self.cuStreamIsCapturing)(stream, status) });
         !status.is_ok_and(|status| status != STREAM_CAPTURE_STATUS_ACTIVE)
-    }
-
-    /// # Safety
-    /// The executable graph must be alive.
-    pub unsafe fn may_launch_from_device(&self, executable: Handle) -> bool {
-        // SAFETY: this is the caller's promise.
-        let flags = query(|flags| unsafe { (self.cuGraphExecGetFlags)(executable, flags) });
-        flags.is_ok_and(|flags| flags & GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH != 0)
-    }
-
-    /// # Safety
-    /// The graph must be alive, and no other thread may be changing it.
-    pub unsafe fn graph_shape(&self, graph: Handle) -> Option<GraphShape> {
-        let mut shape = GraphShape::default();
-        let mut graphs = vec![(graph, 0)];
-        while let Some((graph, depth)) = graphs.pop() {
-            // SAFETY: a graph's nodes and child graphs live as long as it does.
-            unsafe {
-                for node in self.nodes(graph)? {
-                    let kind = query(|kind| (self.cuGraphNodeGetType)(node, kind)).ok()?;
-                    if kind == GRAPH_NODE_TYPE_GRAPH && depth < MAX_GRAPH_DEPTH {
-                        graphs
-                            .push((query(|child| (self.cuGraphChildGraphNodeGetGraph)(node, child)).ok()?, depth + 1));
-                    } else {
-                        shape.nodes = shape.nodes.saturating_add(1);
-                        shape.has_conditional_node |= kind == GRAPH_NODE_TYPE_CONDITIONAL;
-                    }
-                }
-            }
-        }
-        Some(shape)
-    }
-
-    unsafe fn nodes(&self, graph: Handle) -> Option<Vec<Handle>> {
-        // SAFETY: the graph is alive, and the list has the room that the driver is told of.
-        unsafe {
-            let mut count = query(|count| (self.cuGraphGetNodes)(graph, std::ptr::null_mut(), count)).ok()?;
-            let mut nodes = Vec::new();
-            nodes.try_reserve_exact(count).ok()?;
-            nodes.resize(count, 0);
-            if count > 0 {
-                call(|| (self.cuGraphGetNodes)(graph, nodes.as_mut_ptr(), &mut count)).ok()?;
-            }
-            nodes.truncate(count);
-            Some(nodes)
-        }
     }
 
     /// Gives the device whose memory holds this address, or `Ok(None)` for the host's memory.

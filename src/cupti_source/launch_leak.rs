@@ -1,6 +1,7 @@
-//! Warns that CUPTI 13.0 to 13.3 lose 32 bytes on each kernel launch of a thread that has instantiated a graph.
+//! CUPTI 13.0 to 13.3 lose 32 bytes on each kernel launch of a thread that has instantiated a graph.
 //!
-//! Unsubscribing does not end that, so tracing goes on.
+//! The driver's hooks prevent that, by having another thread instantiate it. A callback cannot take a call's place, so in a
+//! process with no hooks all that can be done is to say so.
 
 use std::sync::Mutex;
 
@@ -10,8 +11,6 @@ use crate::host::sync::lock;
 use crate::host::{log, os};
 use crate::model::event::{CallKind, Event, ThreadId};
 
-pub const FAULT: &str = "leaks 32 bytes on each kernel launch of a thread that has made a CUDA graph";
-pub const REMEDY: &str = "For a long run, upgrade libcupti to 13.4 or later, or make graphs on a thread of their own";
 /// This many launches lose 8 MiB.
 const LAUNCHES_BEFORE_WARNING: usize = 1 << 18;
 const MAX_THREADS: usize = 4096;
@@ -51,7 +50,10 @@ impl LaunchLeak {
         // A blocked stderr must not hold up the next instantiation.
         drop(tally);
         if is_due {
-            log::warn(format_args!("this libcupti {FAULT}. Tracing goes on. {REMEDY}"));
+            log::warn(
+                "this libcupti leaks 32 bytes on each kernel launch of a thread that has made a CUDA graph past the \
+                 driver's hooks. Start the program with cupti-otel run, or use libcupti 13.4 or later",
+            );
         }
     }
 }

@@ -75,7 +75,7 @@ quirks! {
     LaunchesLeak: V13_0, Some(V13_4),
         "Once a thread has instantiated a graph, each of its plain launches loses 32 bytes, under any subscriber and \
          after it has unsubscribed.",
-        "`doctor` warns of the release, and a program gets one line once 8 MiB are lost.";
+        "The driver's hooks have a thread of ours instantiate each graph. With no hooks, one line tells of the leak.";
     GraphRecordsStick: V13_0, Some(V13_5),
         "Records that were on when a context was made stay on for its graphs until they are disabled a second time.",
         "Records go off, on and off again.";
@@ -95,6 +95,9 @@ quirks! {
     OlderGraphsCopyWithKernels: V12_0, None,
         "In a graph that is older than CUPTI's attachment, a copy is recorded as a kernel of the driver's, with no size.",
         "In a burst it is taken for a copy again, with the size that it had before.";
+    AttachingBarsCheckpoints: V12_0, None,
+        "Once CUPTI has been attached, driver 580 refuses to checkpoint the process, even after `cuptiFinalize`.",
+        "It is never attached in a program that links to `cuCheckpointProcessLock`, or if `detach` is `always`.";
     CannotDetach: V12_0, Some(V12_8),
         "Detaching has not been tried on these releases.",
         "CUPTI stays attached.";

@@ -143,7 +143,7 @@ impl CuptiSession {
             context_devices: Memo::default(),
             stream_devices: Memo::default(),
             stream_ids: Memo::default(),
-            graphs: Graphs::new(cupti.has(Quirk::GraphTimesOverwritten)),
+            graphs: Graphs::new(cupti.has(Quirk::GraphTimesOverwritten), hooks.is_some()),
             event_timer: EventTimer::default(),
             memory: DeviceMemory::default(),
             waits: Waits::default(),
@@ -176,6 +176,21 @@ impl CuptiSession {
         self.cupti.clear_last_error();
         self.profiler.start();
         Ok(())
+    }
+
+    /// Starts with CUPTI detached, and never calls it. A profiler in the program has it to itself.
+    pub fn start_without_cupti(&self, collect: bool) -> Result<(), SourceError> {
+        self.switch.set_detached(true);
+        self.set_collecting(collect)
+    }
+
+    pub fn has_been_detached(&self) -> bool {
+        self.switch.is_detached() || self.correlation_base.load(Ordering::Relaxed) != 0
+    }
+
+    /// Gives the time on CUPTI's clock, unless asking would attach it.
+    pub fn cupti_timestamp(&self) -> Option<u64> {
+        if self.switch.is_detached() { None } else { self.cupti.timestamp() }
     }
 
     /// Detaches CUPTI. Its records must never have been off and must be read, the GPU idle, and all of the program's driver calls held.

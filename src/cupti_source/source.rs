@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::activity::cupti_clock::Clock;
 use super::activity::decode::BufferDecoder;
 use super::activity::silence::Silence;
-use super::bursts::{self, Bursts};
+use super::bursts::{Bursts, Outset};
 use super::control::{Control, ControlFlags, Tick};
 use super::ffi::error::SourceError;
 use super::ffi::locate;
@@ -27,11 +27,11 @@ use crate::host::modules::Module;
 use crate::host::sync::lock;
 use crate::host::{Environment, log, os};
 use crate::model::counts::DropReason;
-use crate::model::event::{AttachmentChange, DeviceId, Event, NameId, Op, SourceState, Time, Work};
+use crate::model::event::{AttachmentChange, AttachmentState, DeviceId, Event, NameId, Op, SourceState, Time, Work};
 use crate::model::name_set::NameSet;
 use crate::model::summary::outliers::Suspects;
 use crate::overhead::OverheadController;
-use crate::settings::SourceSettings;
+use crate::settings::{Detach, SourceSettings};
 
 /// The worker sleeps this long after it found something, and after it found nothing.
 const BUSY_SLEEP: Duration = Duration::from_millis(10);
@@ -73,16 +73,17 @@ impl Attachment {
         user_lines::configure(settings.source_lines);
         let driver = Driver::load()?;
         let cupti = locate::load(settings, driver.cuda_major, environment)?;
-        let hooks = if settings.detach { Hooks::find() } else { None };
-        let obstacle = bursts::obstacle_at_start(settings, hooks, cupti.release());
+        let hooks = if settings.detach == Detach::Off { None } else { Hooks::find() };
+        let outset = Outset::of(settings, hooks, cupti.release())?;
         let faults = FaultReporter::new(calls.flush_and_wait);
-        let session = CuptiSession::create(cupti, settings, environment, faults, hooks.filter(|_| obstacle.is_none()))?;
+        let counting_hooks = hooks.filter(|_| outset.obstacle().is_none());
+        let session = CuptiSession::create(cupti, settings, environment, faults, counting_hooks)?;
         EventQueue::get().expect_worker();
-        let bursts = hooks.map(|hooks| Bursts::start(session, hooks, obstacle));
-        let control = Control::attach(session, bursts, calls.register_early_exit);
+        let bursts = hooks.map(|hooks| Bursts::start(session, hooks, outset));
+        let control = Control::attach(session, bursts, outset, calls.register_early_exit);
         let control = control.inspect_err(|_| _ = bursts.inspect(|bursts| bursts.stop()))?;
-        if let Some(state) = obstacle.filter(|_| settings.detach && hooks.is_none()) {
-            let now = Time::now();
+        if outset == Outset::StaysAttached(AttachmentState::NoHooks) {
+            let (now, state) = (Time::now(), AttachmentState::NoHooks);
             EventQueue::get().post(Event::Attachment(AttachmentChange { start: now, end: now, state }));
         }
         let state = if pause::is_collecting() { SourceState::Tracing } else { SourceState::Paused };
@@ -101,7 +102,7 @@ impl Attachment {
         let Self { control, state, attached } = self;
         let session = attached.as_ref().map(|attached| attached.session);
         let mut clock = Clock::new(start);
-        clock.follow(|| session?.cupti.timestamp());
+        clock.follow(|| session?.cupti_timestamp());
         let flags = Arc::clone(&control.flags);
         let (sender, ticks) = mpsc::channel();
         os::spawn("cupti-otel-ctl", move || control.run(sender))?;
@@ -252,7 +253,7 @@ impl Source {
         // The clock is read after the buffers came back, so that the clock of each of their records is known.
         if waiting > 0 && health::get() != Health::CuptiFailed {
             let _reading = lock(&session.reading_records);
-            self.decoder.clock.follow(|| if session.switch.is_detached() { None } else { session.cupti.timestamp() });
+            self.decoder.clock.follow(|| session.cupti_timestamp());
         }
         // SAFETY: CUPTI filled these buffers, and keeps the names that they point to.
         let name_at = |address| unsafe { NAMES.intern_c(address as *const _) };

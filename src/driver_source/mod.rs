@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 pub mod arguments;
+pub mod checkpoints;
 pub mod hooks;
 pub mod instantiation;
 pub mod purpose;

@@ -5,20 +5,22 @@ use crate::capture::functions::{self, Role};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Other = 1,
-    /// Only CUPTI tells all that the call does, as when it makes a context or begins a capture.
-    NeedsCupti,
+    /// Only CUPTI tells which contexts there are afterwards.
+    ChangeContexts,
+    BeginCapture,
     Instantiate,
 }
 
 impl Purpose {
-    const ALL: [Self; 3] = [Self::Other, Self::NeedsCupti, Self::Instantiate];
+    const ALL: [Self; 4] = [Self::Other, Self::ChangeContexts, Self::BeginCapture, Self::Instantiate];
 
     pub fn of(function: &str) -> Self {
         let name = functions::plain_name(function);
         let role = functions::role(function);
         match name {
-            "cuCtxCreate" | "cuGreenCtxCreate" | "cuDevicePrimaryCtxRetain" => Self::NeedsCupti,
-            _ if matches!(role, Role::BeginCapture | Role::DestroyContext) => Self::NeedsCupti,
+            "cuCtxCreate" | "cuGreenCtxCreate" | "cuDevicePrimaryCtxRetain" => Self::ChangeContexts,
+            _ if role == Role::DestroyContext => Self::ChangeContexts,
+            _ if role == Role::BeginCapture => Self::BeginCapture,
             _ if role == Role::Instantiate => Self::Instantiate,
             _ => Self::Other,
         }
@@ -39,8 +41,8 @@ mod tests {
     fn a_function_has_the_same_purpose_under_each_of_its_names() {
         for (names, purpose) in [
             (["cuEventRecord", "cuEventRecord_ptsz"], Purpose::Other),
-            (["cuStreamBeginCapture", "cuStreamBeginCapture_v2_ptsz"], Purpose::NeedsCupti),
-            (["cuCtxCreate", "cuCtxCreate_v4"], Purpose::NeedsCupti),
+            (["cuStreamBeginCapture", "cuStreamBeginCapture_v2_ptsz"], Purpose::BeginCapture),
+            (["cuCtxCreate", "cuCtxCreate_v4"], Purpose::ChangeContexts),
             (["cuGraphInstantiate", "cuGraphInstantiateWithParams_ptsz"], Purpose::Instantiate),
         ] {
             assert_eq!(names.map(Purpose::of), [purpose; 2]);

@@ -145,8 +145,8 @@ impl SamplingPolicy {
 
     pub fn adopt(&mut self, plan: Plan) {
         let granted = plan.extras_allowed.saturating_sub(self.plan.extras_allowed);
-        self.extras_credit = self.extras_credit.saturating_add_unsigned(granted).min(plan.largest_request as i64);
         if plan.largest_request > 0 {
+            self.extras_credit = self.extras_credit.saturating_add_unsigned(granted).min(plan.largest_request as i64);
             let credit = self.suspects_credit.saturating_add(granted / SUSPECTS_FACTOR);
             self.suspects_credit = credit.min(plan.largest_request * SUSPECTS_FACTOR);
         }

@@ -1,6 +1,6 @@
 //! Turns one process's events into spans, metrics and a summary.
 //!
-//! A call passes through `bursts` (can it be counted with others?), `scopes` (whose work is it?) and `correlator`
+//! A call passes through `folding` (can it be counted with others?), `scopes` (whose work is it?) and `correlator`
 //! (which operations did it cause?). `outputs` then shows it to `estimates` (what had no records?), to `metrics`, which
 //! counts everything, to `findings`, which looks for problems, to `streams` (how long did it really take?), to `outliers`
 //! (was its request slow, and why?), and to `traces`, which keeps what fits.
@@ -8,7 +8,6 @@
 //! The pipeline reads no clock. Only the events' own times move it on, so a recording gives what the live run gave.
 
 mod breakdown;
-mod bursts;
 mod collectives;
 mod correlator;
 mod directory;
@@ -16,6 +15,7 @@ mod error_names;
 mod estimates;
 mod evicted;
 mod findings;
+mod folding;
 mod hidden;
 mod ids;
 mod item;
@@ -43,13 +43,13 @@ use std::time::Duration;
 
 use opentelemetry_proto::tonic::resource::v1::Resource;
 
-use self::bursts::{Bursts, Pass};
 use self::collectives::Collectives;
 use self::correlator::Correlator;
 pub use self::directory::{Directory, ShortId};
 use self::estimates::{Estimate, Estimator};
 use self::findings::Findings;
 pub use self::findings::Wishes;
+use self::folding::{Pass, Streaks};
 use self::ids::Ids;
 use self::item::{Folded, Item};
 pub use self::item::{Launch, Range, Role};
@@ -104,7 +104,7 @@ pub struct Pipeline {
     identity: Identity,
     /// These are the resource's attributes, for as long as the application may still name the service in them.
     renamable: Option<Vec<(String, Value)>>,
-    bursts: Bursts,
+    streaks: Streaks,
     scopes: Scopes,
     correlator: Correlator,
     outputs: Outputs,
@@ -129,7 +129,7 @@ impl Pipeline {
         Self {
             identity: Identity::of(process),
             // Several watermarks come in a second, so more launches go singly than could have spans.
-            bursts: Bursts::new((settings.pipeline.mode == Mode::Auto).then_some(settings.pipeline.span_budget)),
+            streaks: Streaks::new((settings.pipeline.mode == Mode::Auto).then_some(settings.pipeline.span_budget)),
             scopes: Scopes::new(process, settings.pipeline.max_spans_per_trace),
             correlator: Correlator::new(process.start),
             traces: Traces::new(settings, process, &attributes),
@@ -169,7 +169,7 @@ impl Pipeline {
 
     pub fn observed_by(mut self, observer: Option<Rc<RefCell<dyn Observer>>>) -> Self {
         if observer.is_some() {
-            self.bursts = Bursts::new(None);
+            self.streaks = Streaks::new(None);
         }
         self.outputs.observer = observer;
         self
@@ -189,11 +189,11 @@ impl Pipeline {
                 }
                 let runs_collectives = self.outputs.collectives.expect(&call, &mut self.outputs.directory);
                 let may_fold = self.correlator.is_unrecorded(&call) && !runs_collectives;
-                let (bursts, mut pass) = self.bursts();
+                let (streaks, mut pass) = self.streaks();
                 if !may_fold {
-                    bursts.close_before(&call, &mut pass);
+                    streaks.close_before(&call, &mut pass);
                 }
-                if !(may_fold && bursts.hold(&call, &mut pass)) {
+                if !(may_fold && streaks.hold(&call, &mut pass)) {
                     pass(&call, None);
                 }
             }
@@ -223,9 +223,9 @@ impl Pipeline {
         self.correlator.is_half_full()
     }
 
-    /// Gives the bursts, and the function that takes each call that leaves them through the next stages.
-    fn bursts(&mut self) -> (&mut Bursts, impl Pass) {
-        let Self { bursts, scopes, correlator, outputs, traces, .. } = self;
+    /// Gives the streaks, and the function that takes each call that leaves them through the next stages.
+    fn streaks(&mut self) -> (&mut Streaks, impl Pass) {
+        let Self { streaks, scopes, correlator, outputs, traces, .. } = self;
         let pass = |call: &Call, folded: Option<Box<Folded>>| {
             if let Some(number) = call.launched.graph()
                 && call.ran_work()
@@ -241,21 +241,21 @@ impl Pipeline {
                 correlator.push_call(call, scope, folded);
             }
         };
-        (bursts, pass)
+        (streaks, pass)
     }
 
-    fn close_bursts(&mut self) {
-        let (bursts, pass) = self.bursts();
-        bursts.close(pass);
+    fn close_streaks(&mut self) {
+        let (streaks, pass) = self.streaks();
+        streaks.close(pass);
     }
 
     #[inline(never)]
     fn process_rare(&mut self, event: Event) {
         if matches!(event, Event::Waiting { .. } | Event::Probe { .. } | Event::DeviceUse(_) | Event::Watermark(_)) {
-            let (bursts, pass) = self.bursts();
-            bursts.close_at_tick(pass);
+            let (streaks, pass) = self.streaks();
+            streaks.close_at_tick(pass);
         }
-        self.close_bursts();
+        self.close_streaks();
         let Outputs { directory, metrics, findings, collectives, outliers, ids, record_counter, .. } =
             &mut self.outputs;
         match event {
@@ -318,6 +318,9 @@ impl Pipeline {
                 self.profiles.process(*event, self.now, &mut self.outputs);
             }
             Event::Graph(graph) => self.outputs.estimator.graphs.define(graph),
+            Event::GraphNodes { number, nodes } => {
+                self.outputs.estimator.graphs.list(number, &nodes, &mut self.outputs.directory);
+            }
             Event::GraphDestroyed { number } => {
                 collectives.graphs.destroy(number, self.now);
                 self.outputs.estimator.graphs.forget(number);
@@ -460,7 +463,7 @@ impl Pipeline {
         }
         self.now = mark.now;
         self.settled = mark.settled;
-        self.bursts.renew_allowance();
+        self.streaks.renew_allowance();
         self.scopes.end_idle_loops(mark.now, &mut self.items);
         self.outputs.record_counter.seen(std::mem::take(&mut self.seen));
         self.traces.set_time(mark.now);
@@ -478,7 +481,7 @@ impl Pipeline {
 
     /// Sends every span that is still held. The caller collects metrics once more when those have been delivered.
     pub fn finish_spans(&mut self) {
-        self.close_bursts();
+        self.close_streaks();
         self.scopes.end_all(self.now, &mut self.items);
         self.queue_items();
         self.outputs.record_counter.seen(std::mem::take(&mut self.seen));

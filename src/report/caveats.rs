@@ -4,10 +4,10 @@ use std::io;
 
 use super::summary::{total, totals};
 use crate::model::counts::{DropReason, RecordCounts};
-use crate::model::event::SourceState;
+use crate::model::event::{AttachmentState, SourceState};
 use crate::model::export::ExportStatus;
 use crate::model::summary::{Anomaly, Summary};
-use crate::model::units::{count, counted};
+use crate::model::units::{self, count, counted};
 
 const MAX_LINES: usize = 8;
 const ADD_ENDPOINT: &str = "To send traces and metrics, add --endpoint URL.";
@@ -47,7 +47,14 @@ pub fn problems(summaries: &[Summary]) -> Vec<String> {
     if summaries.iter().all(|summary| summary.state == SourceState::Paused && summary.records.seen == 0) {
         lines.push("  Collection never started: see the `start` setting.".to_owned());
     }
-    let attached = summaries.iter().filter_map(|summary| Some((summary.coverage.attachment?.obstacle()?, [1])));
+    // Users know what they have asked for, and a program that was measured whole has paid little for CUPTI.
+    let attached = summaries
+        .iter()
+        .map(|summary| summary.coverage)
+        .filter(|coverage| {
+            coverage.attachment != Some(AttachmentState::Settings) && coverage.measured < coverage.launches()
+        })
+        .filter_map(|coverage| Some((coverage.attachment?.obstacle()?, [1])));
     lines.extend(
         totals(attached)
             .iter()
@@ -56,10 +63,7 @@ pub fn problems(summaries: &[Summary]) -> Vec<String> {
     let failed =
         totals(summaries.iter().flat_map(|summary| &summary.failed_calls).map(|(call, times)| (call, [*times])));
     lines.extend(
-        failed
-            .iter()
-            .take(MAX_LINES)
-            .map(|(call, [times])| format!("  Failed {}: {call}", counted(*times, "time", "times"))),
+        failed.iter().take(MAX_LINES).map(|(call, [number])| format!("  Failed {}: {call}", units::times(*number))),
     );
     let anomalies =
         totals(summaries.iter().flat_map(|summary| &summary.anomalies).map(|(anomaly, number)| (*anomaly, [*number])));

@@ -42,10 +42,19 @@ pub struct SourceSettings {
     /// The share of the program's time that tracing may cost. It is `None` under `full`, which has no budget.
     pub overhead_budget: Option<f64>,
     pub pc_sampling: PcSampling,
-    /// Whether CUPTI may be detached, with the driver's hooks counting in its place.
-    pub detach: bool,
+    pub detach: Detach,
     /// Whether events may hold the names of source files, and line numbers.
     pub source_lines: bool,
+}
+
+/// When the driver's hooks count in CUPTI's place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detach {
+    Off,
+    /// CUPTI goes when it costs more than the budget, and comes back in bursts.
+    Auto,
+    /// CUPTI is never attached, since a process that has had it cannot be checkpointed.
+    Always,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use super::kinds::{Address, Choice, Count, FilePath, Size, Switch, Text, Time, T
 use super::pairs::{Attribute, Attributes, ClassRules, Header, Headers};
 use super::sampling::{Percentage, Ratio, SAMPLERS, SamplerName, StartCondition};
 use super::setting::{AnySetting, Setting, Standard};
-use super::{ApiCalls, Compression, Mode, PcSampling, Protocol, Start, Temporality};
+use super::{ApiCalls, Compression, Detach, Mode, PcSampling, Protocol, Start, Temporality};
 use crate::host::log::Level;
 use crate::model::kernel_name::class::Rule;
 
@@ -223,14 +223,15 @@ settings! {
         key: "api_calls", kind: &Choice(&[("work", ApiCalls::Work), ("all", ApiCalls::All)]), default: ApiCalls::Work,
         standard: Standard::None,
     }
-    /// Experimental: `auto` attaches CUPTI only in bursts where it costs more than the budget; `off` keeps it attached.
-    DETACH: bool = {
+    /// `auto` attaches CUPTI only in bursts where it costs more than the budget; `off` keeps it attached; `always` never attaches it, so that the process can be checkpointed.
+    DETACH: Detach = {
         key: "detach",
         kind: &Choice(&[
-            ("auto", true), ("off", false),
-            ("on", true), ("true", true), ("yes", true), ("1", true), ("false", false), ("no", false), ("0", false),
+            ("auto", Detach::Auto), ("off", Detach::Off), ("always", Detach::Always),
+            ("on", Detach::Auto), ("true", Detach::Auto), ("yes", Detach::Auto), ("1", Detach::Auto),
+            ("false", Detach::Off), ("no", Detach::Off), ("0", Detach::Off),
         ]),
-        default: false,
+        default: Detach::Auto,
         standard: Standard::None,
     }
     /// Whether source files' names and line numbers may leave the process, in findings, outliers and profiles.

@@ -27,7 +27,7 @@ impl Outcome {
         let (receiver, folder) = (Receiver::start(), tempfile::tempdir_in(SCRATCH.path()).unwrap());
         let mut command = command(&[&[&*built("cupti-otel"), "run", "--"], program].concat());
         command.env("CUPTI_OTEL_ENDPOINT", receiver.url()).env(FOLDER_VARIABLE, folder.path());
-        let output = succeed(command.env("CUPTI_OTEL_DETACH", "auto").envs(variables.iter().copied()));
+        let output = succeed(command.envs(variables.iter().copied()));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let summaries = summary_file::load_all(folder.path());
         let told: Vec<_> = summaries.iter().map(|summary| (summary.coverage, &summary.anomalies)).collect();
@@ -153,15 +153,40 @@ fn nor_do_they_while_cupti_stays_attached() {
 fn a_profiler_that_starts_between_bursts_gets_cupti() {
     let _shared = GPU.read();
     side_by_side(&["proton", "torch"], |profiler| {
-        let program = format!("{PROGRAMS}/profiled_while_detached.py");
+        let program = format!("{PROGRAMS}/profiled.py");
         // With so small a budget CUPTI goes however slow the host is, and no burst comes before the profiler.
         let budget = [("CUPTI_OTEL_OVERHEAD_BUDGET", "0.1%")];
-        let outcome = Outcome::of(&budget, &["python", &program, profiler, &scratch("detached-profile")]);
+        let outcome = Outcome::of(&budget, &["python", &program, profiler, &scratch("detached-profile"), "1000"]);
         let state = outcome.summaries[0].coverage.attachment;
         assert_eq!((&*outcome.stdout, state, outcome.cycles() > 0), ("50\n", Some(AttachmentState::Profiler), true));
         let [launched, timed] =
             ["gpu.kernel.launches", "gpu.kernel.duration"].map(|it| outcome.metrics.by(it, "gpu.kernel.name"));
         assert_eq!(["before", "during", "after"].map(|kernel| launched[kernel]), [100_000.0, 50.0, 20.0]);
         assert!(timed["after"] >= 1.0);
+    });
+}
+
+#[test]
+fn a_process_checkpoints_itself_and_its_later_kernels_are_timed() {
+    let program = nvcc("checkpointing", &[&format!("{PROGRAMS}/checkpointing.cu"), "-lcuda"]);
+    let _shared = GPU.read();
+    for library in each_cupti() {
+        let variables: Vec<_> = library.iter().map(|path| ("CUPTI_OTEL_CUPTI_PATH", path.as_str())).collect();
+        let metrics = Outcome::of(&variables, &[&program]).metrics;
+        for name in ["gpu.kernel.launches", "gpu.kernel.duration"] {
+            assert_eq!(metrics.by(name, "gpu.kernel.name")["add_one"], 3.0 * 25.0, "{name}");
+        }
+    }
+}
+
+#[test]
+fn with_no_cupti_at_all_the_driver_lists_what_graphs_run() {
+    let _shared = GPU.read();
+    side_by_side(&["graphs", "jax"], |&kind| {
+        let settings = [("CUPTI_OTEL_DETACH", "always"), ("CUPTI_OTEL_MODE", "full")];
+        let outcomes = side_by_side(&settings, |setting| Outcome::of(&[*setting], &["python", SOAK_PY, kind, "20"]));
+        for (metric, label) in [("gpu.kernel.launches", "gpu.kernel.name"), ("gpu.memcpy.io", "gpu.memcpy.direction")] {
+            assert_eq!(outcomes[0].metrics.by(metric, label), outcomes[1].metrics.by(metric, label), "{kind}");
+        }
     });
 }

@@ -5,12 +5,13 @@ use crate::harness::{GPU, MODES, PROGRAMS, Run, nvcc, other_cuptis, scratch};
 #[test]
 fn tritons_proton_counts_all_its_launches_and_we_resume_after_it() {
     let _shared = GPU.read();
-    let run = Run::in_mode("auto", &["python", &format!("{PROGRAMS}/proton_session.py"), &scratch("proton")]);
+    let run = Run::in_mode("auto", &["python", &format!("{PROGRAMS}/profiled.py"), "proton", &scratch("proton"), "1"]);
     assert_eq!(run.stdout(), "50\n");
     let [launched, timed] =
         ["gpu.kernel.launches", "gpu.kernel.duration"].map(|it| run.metrics.by(it, "gpu.kernel.name"));
-    assert_eq!(["before", "during", "after"].map(|kernel| launched[kernel]), [10.0, 50.0, 20.0]);
-    assert_eq!(["before", "after"].map(|kernel| timed[kernel]), [10.0, 20.0]);
+    assert_eq!(["before", "during", "after"].map(|kernel| launched[kernel]), [100.0, 50.0, 20.0]);
+    assert_eq!(["before", "after"].map(|kernel| timed[kernel]), [100.0, 20.0]);
+    assert_eq!(run.metrics.total("cupti_otel.anomalies"), 0.0, "the later kernels must have their calls");
 }
 
 #[test]

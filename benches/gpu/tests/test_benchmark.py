@@ -85,8 +85,8 @@ def test_a_verdict_needs_the_whole_interval():
     assert verdicts == ["met", "unsure, under", "unsure, over", "MISSED"]
 
 
-def test_each_workload_is_held_to_its_own_reference():
-    means = {"untraced": 1.0, "null-idle": 1.1, "auto": 1.11, "torch-profiler": 1.3}
+def test_training_is_held_to_one_percent_over_untraced_and_decoding_to_two():
+    means = {"untraced": 1.0, "auto": 1.015, "torch-profiler": 1.03}
     times = {name: rounds([mean] * 5) for name, mean in means.items()}
     assert [row[3] for row in targets.time_targets("train", times)] == ["MISSED"]
     assert [row[3] for row in targets.time_targets("eager", times)] == ["met", "MISSED"]
@@ -94,9 +94,19 @@ def test_each_workload_is_held_to_its_own_reference():
 
 def test_training_must_be_measured_whole_unless_it_follows_decoding():
     train = {"workload": "train", "launches": [100, 100], "measured": 99}
-    for before in (None, train):
-        assert [row[3] for row in targets.accuracy_targets(train, before)] == ["MISSED"]
+    assert [row[3] for row in targets.accuracy_targets(train, None)] == ["MISSED"]
     assert not list(targets.accuracy_targets(train, {"workload": "eager"}))
+
+
+def test_the_programs_own_call_is_not_ours_for_passing_through_a_hook():
+    stacks = {
+        ("driver", "client", "hooks"): "driver",
+        ("driver", "CUPTI", "driver", "client", "hooks"): "CUPTI",
+        ("driver", "client", "client", "hooks"): "client's requests",
+        ("client", "hooks"): "client",
+        ("hooks",): "client",
+    }
+    assert {stack: owners.owner([*stack, "program"]) for stack in stacks} == stacks
 
 
 def test_memory_is_judged_after_the_worst_workload():

@@ -3,10 +3,10 @@
 use super::finding::Finding;
 use crate::cli::hooks;
 use crate::cupti_source::obstacle_in_settings;
-use crate::settings::Settings;
+use crate::settings::{Detach, Settings};
 
 pub fn check(settings: &Settings) -> Finding {
-    if !settings.source.detach {
+    if settings.source.detach == Detach::Off {
         return Finding::ok("CUPTI stays attached, as detach is off");
     }
     if !hooks::EXIST {
@@ -19,6 +19,11 @@ pub fn check(settings: &Settings) -> Finding {
         );
     }
     match obstacle_in_settings(&settings.source).and_then(|state| state.obstacle()) {
+        Some(cause) if settings.source.detach == Detach::Always => Finding::failed(
+            format_args!("nothing would be traced, since detach is always and {cause}"),
+            "Change one of the two settings",
+        ),
+        None if settings.source.detach == Detach::Always => Finding::ok("under run, CUPTI is never attached"),
         Some(cause) => Finding::ok(format_args!("CUPTI stays attached: {cause}")),
         None => Finding::ok("under run, CUPTI is detached where it costs more than the budget")
             .with(["if a program keeps it attached, the summary and the metric cupti_otel.attachment say why"]),

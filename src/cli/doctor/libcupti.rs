@@ -9,8 +9,7 @@ use super::probe::{LibcuptiFacts, Probe};
 use crate::api::c_abi::INJECTION_VARIABLE;
 use crate::cupti_source::ffi::error::SourceError;
 use crate::cupti_source::ffi::locate::{self, Reason};
-use crate::cupti_source::launch_leak;
-use crate::cupti_source::quirks::{Quirk, Release};
+use crate::cupti_source::quirks::Release;
 
 const NAME_ANOTHER: &str = "Set CUPTI_OTEL_CUPTI_PATH to a libcupti of CUDA 12 or 13 that suits the driver";
 
@@ -38,13 +37,11 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
     let python_line =
         python.zip(for_python).map(|(python, copy)| format!("{} gets {}", python.display(), copy.describe()));
     let picked: Vec<&Seen> = for_native.into_iter().chain(for_python).collect();
-    let leaks: Vec<String> = picked.iter().filter_map(|copy| copy.describe_leak()).collect();
     let finding = match (for_native, native.first().or(in_python.first())) {
         _ if picked.iter().any(|copy| copy.version.is_err()) => {
             Finding::failed("loading libcupti would bring a program down", NAME_ANOTHER)
                 .with(for_native.map(Seen::describe))
         }
-        (Some(copy), _) if !leaks.is_empty() => Finding::warning(copy.describe(), launch_leak::REMEDY),
         (Some(copy), _) => Finding::ok(copy.describe()),
         _ if for_python.is_some() => Finding::warning(
             "only Python programs would find a libcupti",
@@ -53,7 +50,7 @@ pub fn check(children: &Children, cuda_major: u32, setting: Option<&Path>) -> (F
         (None, Some(unusable)) => return (unusable_copies(unusable, &native, &in_python), Vec::new()),
         (None, None) => Finding::from_error(SourceError::NoCupti, NAME_ANOTHER),
     };
-    let finding = finding.with(python_line).with(leaks).with(others(&picked, &native, &in_python));
+    let finding = finding.with(python_line).with(others(&picked, &native, &in_python));
     (finding, picked.iter().map(|copy| copy.path.clone()).collect())
 }
 
@@ -114,11 +111,6 @@ impl Seen {
     fn is_same_file(&self, other: &Self) -> bool {
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         real(&self.path) == real(&other.path)
-    }
-
-    fn describe_leak(&self) -> Option<String> {
-        let leaks = self.version.as_ref().is_ok_and(|version| Release(*version).has(Quirk::LaunchesLeak));
-        leaks.then(|| format!("{} {}", self.path.display(), launch_leak::FAULT))
     }
 
     fn describe(&self) -> String {

@@ -25,7 +25,7 @@ use crate::host::{Environment, log};
 use crate::recording::{Job, RecordingError, Reservation};
 use crate::report::summary;
 use crate::session::summary_file::{self, FOLDER_VARIABLE};
-use crate::settings::{Flags, Settings};
+use crate::settings::{Detach, Flags, Settings};
 
 pub const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 
@@ -71,7 +71,7 @@ fn run_traced(
 ) -> Result<Ended, ExitCode> {
     let library = library::find().map_err(|error| fail(FAILURE, error))?;
     inject(&mut command, library.as_os_str(), environment);
-    if settings.source.detach
+    if settings.source.detach != Detach::Off
         && let Err(error) = hooks::preload(&mut command, environment)
     {
         log::warn(format_args!("CUPTI will stay attached, whatever that costs: {error}. Set TMPDIR"));

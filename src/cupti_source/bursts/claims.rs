@@ -3,6 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
+use super::Outset;
 use crate::capture::requests;
 use crate::host::sync::{lock, wait_for};
 use crate::model::event::{AttachmentState, Time};
@@ -52,14 +53,14 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub(super) fn new(obstacle: Option<AttachmentState>) -> Self {
+    pub(super) fn new(outset: Outset) -> Self {
         let state = State {
-            cupti: Cupti::Attached,
-            obstacle,
+            cupti: if outset == Outset::NeverAttached { Cupti::Detached } else { Cupti::Attached },
+            obstacle: outset.obstacle(),
             next_attempt: None,
             needed_since: None,
             budget: (0, true),
-            is_closed: false,
+            is_closed: outset == Outset::NeverAttached,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -151,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_wish_from_before_the_last_change_is_not_followed() {
-        let claims = Claims::new(None);
+        let claims = Claims::new(Outset::MayDetach);
         claims.set_budget(1, false);
         assert_eq!(claims.begin_step(2), None);
         assert_eq!(claims.begin_step(1), Some(Step::Detach));
@@ -159,7 +160,7 @@ mod tests {
 
     #[test]
     fn nothing_detaches_past_an_obstacle() {
-        let claims = Claims::new(None);
+        let claims = Claims::new(Outset::MayDetach);
         claims.set_budget(0, false);
         claims.add_obstacle(AttachmentState::UnhookedCalls);
         assert_eq!(claims.begin_step(0), None);

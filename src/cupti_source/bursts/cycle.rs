@@ -34,6 +34,8 @@ const BACKOFF_FACTOR: u32 = 2;
 const MAX_DOUBLINGS: u32 = 10;
 /// Each cycle loses about 0.6 MiB of device memory and up to 170 KiB of the heap, so this many lose 55 MiB and 16 MiB.
 const MAX_CYCLES: u32 = 96;
+/// A server first launches some of its graphs days apart. Those must leave enough cycles for years of the other bursts.
+const MAX_CYCLES_FOR_GRAPHS: u32 = MAX_CYCLES / 2;
 
 pub struct Cycle {
     pub bursts: &'static Bursts,
@@ -56,7 +58,11 @@ impl Cycle {
     /// The session must have just started.
     pub fn new(bursts: &'static Bursts, register_early_exit: fn()) -> Self {
         let decoder = BufferDecoder::new(Clock::new(Time::now()), bursts.session.cupti.release());
-        let (state, records) = (bursts.claims.obstacle().unwrap_or_default(), bursts.session.switch.state());
+        let records = bursts.session.switch.state();
+        let state = match bursts.session.switch.is_detached() {
+            true => AttachmentState::Detached,
+            false => bursts.claims.obstacle().unwrap_or_default(),
+        };
         let mut cycle = Self {
             bursts,
             decoder,
@@ -149,6 +155,7 @@ impl Cycle {
         let is_quiet = hold.wait_until_empty(CALLS_TIMEOUT) && session.switch.wait_until_idle() == Idleness::Idle;
         let is_detached = is_quiet && self.finalize(&hold, events)?;
         self.cycles += u32::from(is_detached);
+        self.bursts.has_spare_cycles.store(self.cycles < MAX_CYCLES_FOR_GRAPHS, Relaxed);
         self.report(Some(start), if is_detached { AttachmentState::Detached } else { AttachmentState::Busy });
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BURSTS, Bursts};
 use crate::capture::functions::Role;
+use crate::capture::graphs::Unknown;
 use crate::capture::launch_layout::LaunchLayout;
 use crate::capture::open_calls::during_call;
 use crate::cuda::{self, Cuda, Handle, NOT_READY};
@@ -86,13 +87,18 @@ impl Bursts {
     /// Learns what will be needed when CUPTI goes.
     #[inline]
     unsafe fn note_launch(&self, function: &Function, call: &CallbackData) {
-        // The context may be older than our first subscription, and the GPU cannot be found idle without it.
-        if self.last_context.load(Relaxed) != call.context {
-            self.session.contexts.created(call.context);
-            self.last_context.store(call.context, Relaxed);
-        }
+        self.note_context(call.context);
         // SAFETY: this is passed on from the exit callback.
         unsafe { self.session.learn_stream_id(function, call) };
+    }
+
+    /// CUPTI does not tell of a context that was made while it was not attached.
+    #[inline(always)]
+    fn note_context(&self, context: Handle) {
+        if context != 0 && self.last_context.load(Relaxed) != context {
+            health::guard(|| self.session.contexts.created(context));
+            self.last_context.store(context, Relaxed);
+        }
     }
 
     #[cold]
@@ -145,10 +151,18 @@ impl Bursts {
 
     #[inline(always)]
     fn needs_cupti(&self, function: Option<&Function>, purpose: Purpose, words: &Words) -> bool {
-        // Only records tell what a graph's nodes are.
-        purpose != Purpose::Other
-            || (function.is_some_and(|function| function.kind == CallKind::Graph)
-                && health::guard(|| self.session.graphs.is_unknown(words[0] as Handle)) == Some(true))
+        match purpose {
+            Purpose::ChangeContexts => true,
+            Purpose::BeginCapture | Purpose::Instantiate => self.has_spare_cycles.load(Relaxed),
+            Purpose::Other if function.is_some_and(|function| function.kind == CallKind::Graph) => {
+                match health::guard(|| self.session.graphs.unknown_nodes(words[0] as Handle)).flatten() {
+                    Some(Unknown::OnlyRecordsTell) => true,
+                    Some(Unknown::Listed) => self.has_spare_cycles.load(Relaxed),
+                    None => false,
+                }
+            }
+            Purpose::Other => false,
+        }
     }
 
     /// CUPTI cannot always come back for a capture or the end of a context, since another thread may be in the driver.
@@ -208,7 +222,13 @@ impl Bursts {
             let callback = |data: &CallbackData| {
                 callbacks::on_own_callback(self.session, abi::CB_DOMAIN_DRIVER_API, callback_id(hook), data)
             };
-            let entry = function.is_followed().then(describe).inspect(callback);
+            let entry = function.is_followed().then(describe);
+            if let Some(entry) = &entry {
+                if function.kind.launches_work() {
+                    self.note_context(entry.context);
+                }
+                callback(entry);
+            }
             let code = call();
             if entry.is_some() || !matches!(code, 0 | NOT_READY) {
                 callback(&CallbackData {
@@ -242,7 +262,7 @@ unsafe fn describe_call(cuda: &Cuda, function: &Function, arguments: *const u64,
         CallKind::Kernel => unsafe { cuda.kernel_name(function.layout.kernel(arguments) as Handle) },
         _ => ptr::null(),
     };
-    // Only one context is in use, and its address is enough to tell it from CUPTI's small ids.
+    // The top bit keeps a context's address apart from CUPTI's small ids.
     let context_id = context as u32 | 1 << 31;
     CallbackData {
         site: abi::API_ENTER,

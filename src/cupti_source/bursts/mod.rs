@@ -9,18 +9,20 @@ mod cycle;
 mod hooked;
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use self::claims::Claims;
 pub use self::cycle::Cycle;
 use super::callbacks;
+use super::ffi::error::SourceError;
 use super::quirks::{Quirk, Release};
 use super::session::{CuptiSession, EntryPoints};
 use crate::cuda::Cuda;
+use crate::driver_source::checkpoints;
 use crate::driver_source::hooks::Hooks;
 use crate::driver_source::turnstile::Turnstile;
 use crate::model::event::AttachmentState;
-use crate::settings::{ApiCalls, PcSampling, SourceSettings};
+use crate::settings::{ApiCalls, Detach, PcSampling, SourceSettings};
 
 /// A hook is passed nothing of ours, so it finds its state here.
 static BURSTS: OnceLock<Bursts> = OnceLock::new();
@@ -31,22 +33,49 @@ pub struct Bursts {
     turnstile: Turnstile,
     session: &'static CuptiSession,
     hooks: Hooks,
-    /// The context of the latest launch that CUPTI told of.
+    /// The context of the latest launch.
     last_context: AtomicUsize,
     /// The id that we gave the latest call that CUPTI told of.
     last_correlation: AtomicU32,
+    /// While this holds, CUPTI comes back at once for a new graph, to time its nodes.
+    has_spare_cycles: AtomicBool,
     pub claims: Claims,
 }
 
-/// Gives what keeps CUPTI attached for good, as far as that is known before it starts.
-pub fn obstacle_at_start(settings: &SourceSettings, hooks: Option<Hooks>, release: Release) -> Option<AttachmentState> {
-    let is_supported = || !release.has(Quirk::CannotDetach) && Cuda::load().is_ok_and(|cuda| cuda.can_replace_cupti());
-    if hooks.is_none() {
-        Some(AttachmentState::NoHooks)
-    } else if !is_supported() {
-        Some(AttachmentState::Unsupported)
-    } else {
-        obstacle_in_settings(settings)
+/// How CUPTI is to be used, as far as that is known before the program has done anything.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outset {
+    MayDetach,
+    StaysAttached(AttachmentState),
+    /// The process may be checkpointed, which `Quirk::AttachingBarsCheckpoints` would rule out.
+    NeverAttached,
+}
+
+impl Outset {
+    pub fn of(settings: &SourceSettings, hooks: Option<Hooks>, release: Release) -> Result<Self, SourceError> {
+        let avoids_cupti = match settings.detach {
+            Detach::Off => return Ok(Self::StaysAttached(AttachmentState::Settings)),
+            Detach::Auto => checkpoints::is_linked(),
+            Detach::Always => true,
+        };
+        let can_detach = avoids_cupti || !release.has(Quirk::CannotDetach);
+        let obstacle = if hooks.is_none() {
+            Some(AttachmentState::NoHooks)
+        } else if !(can_detach && Cuda::load().is_ok_and(|cuda| cuda.can_replace_cupti())) {
+            Some(AttachmentState::Unsupported)
+        } else {
+            obstacle_in_settings(settings)
+        };
+        match obstacle {
+            Some(obstacle) if avoids_cupti => Err(SourceError::NeedsCupti(obstacle.obstacle().unwrap_or_default())),
+            Some(obstacle) => Ok(Self::StaysAttached(obstacle)),
+            None if avoids_cupti => Ok(Self::NeverAttached),
+            None => Ok(Self::MayDetach),
+        }
+    }
+
+    pub fn obstacle(self) -> Option<AttachmentState> {
+        if let Self::StaysAttached(obstacle) = self { Some(obstacle) } else { None }
     }
 }
 
@@ -60,10 +89,16 @@ pub fn obstacle_in_settings(settings: &SourceSettings) -> Option<AttachmentState
 
 impl Bursts {
     /// Starts watching the hooks. This must come before the session subscribes.
-    pub fn start(session: &'static CuptiSession, hooks: Hooks, obstacle: Option<AttachmentState>) -> &'static Self {
-        let claims = Claims::new(obstacle);
-        let (turnstile, last_context, last_correlation) = Default::default();
-        let bursts = BURSTS.get_or_init(|| Self { turnstile, session, hooks, last_context, last_correlation, claims });
+    pub fn start(session: &'static CuptiSession, hooks: Hooks, outset: Outset) -> &'static Self {
+        let bursts = BURSTS.get_or_init(|| Self {
+            turnstile: Turnstile::default(),
+            session,
+            hooks,
+            last_context: AtomicUsize::new(0),
+            last_correlation: AtomicU32::new(0),
+            has_spare_cycles: AtomicBool::new(true),
+            claims: Claims::new(outset),
+        });
         session.profiler.before_each_call(|| BURSTS.get().is_none_or(|bursts| bursts.claims.keep_for_profiler()));
         hooks.set_observer(Some(hooked::on_hook));
         bursts

@@ -97,7 +97,11 @@ impl CuptiSession {
             call.is_dynamic = self.graphs.is_dynamic(executable);
             return Launching::Transfer;
         }
-        let (graph, need) = self.graphs.version(executable);
+        let (graph, mut need) = self.graphs.version(executable);
+        // The list serves in a burst too, because of `Quirk::OlderGraphsCopyWithKernels`.
+        if need == Need::Always && self.has_been_detached() {
+            need = self.graphs.post_listed_nodes(executable);
+        }
         call.is_dynamic = graph.is_dynamic;
         call.launched = Launched::Graph { number: graph.number };
         Launching::Graph { nodes: graph.nodes, need }

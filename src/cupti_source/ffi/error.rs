@@ -58,6 +58,11 @@ pub enum SourceError {
          or set CUPTI_OTEL_CUPTI_PATH"
     )]
     NoCupti,
+    #[error(
+        "CUPTI would keep this process from being checkpointed, and we cannot do without it, since {0}. Start the \
+         program with cupti-otel run and default settings, or set detach to off to give up checkpoints"
+    )]
+    NeedsCupti(&'static str),
     #[error("{path} cannot be used ({cause}). Set CUPTI_OTEL_CUPTI_PATH to a libcupti of CUDA 12 or 13")]
     UnusableCupti { path: String, cause: String },
     #[error("{0} is already using CUPTI, which serves one tool at a time. Run without it to get traces")]
@@ -76,7 +81,7 @@ impl SourceError {
             Self::Driver(_) => SourceState::NoDriver,
             Self::NoCupti | Self::UnusableCupti { .. } => SourceState::NoCupti,
             Self::OtherTool(_) => SourceState::OtherTool,
-            Self::Call { .. } | Self::AlreadyStarted | Self::Thread(_) => SourceState::Failed,
+            Self::Call { .. } | Self::NeedsCupti(_) | Self::AlreadyStarted | Self::Thread(_) => SourceState::Failed,
         }
     }
 }

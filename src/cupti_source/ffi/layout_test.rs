@@ -60,6 +60,7 @@ fn assumptions(release: &Path) -> Vec<(String, usize)> {
     assumed.push(("CUpti_GetCubinCrcParamsSize".into(), 32));
     assumed.push(("sizeof(CUpti_PCSamplingData)".into(), size_of::<abi::PcSamplingData>()));
     assumed.push(("sizeof(CUpti_PCSamplingPCData) - 8 * (CUPTI_API_VERSION >= 22)".into(), size_of::<abi::PcRecord>()));
+    assumed.extend(crate::cuda::graphs::layout().map(|(expression, value)| (expression.to_owned(), value)));
     // Batched copies and copies with attributes came after 12.0.
     let driver = read("generated_cuda_meta.h");
     let is_later = |name: &str| ["Batch", "BATCH", "WithAttributes"].iter().any(|word| name.contains(word));

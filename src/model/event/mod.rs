@@ -114,6 +114,11 @@ pub enum Event {
     Flush,
     /// Describes a graph, before the first launch with its number.
     Graph(Graph),
+    /// The driver's list of what one launch of that version runs, each with its count.
+    GraphNodes {
+        number: u32,
+        nodes: Vec<(Work, u32)>,
+    },
     GraphDestroyed {
         number: u32,
     },
@@ -193,6 +198,7 @@ impl Event {
             | Self::Layer(_)
             | Self::Collective(CollectiveEvent::GraphInstantiated { .. } | CollectiveEvent::GraphNumbered { .. })
             | Self::Graph(_)
+            | Self::GraphNodes { .. }
             | Self::GraphDestroyed { .. }
             | Self::Overhead(_)
             | Self::Overwritten { .. }

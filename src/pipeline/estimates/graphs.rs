@@ -1,11 +1,13 @@
 //! A graph launch that has no records says only which graph it ran. This module learns what one launch of each graph
-//! runs from the launches that were recorded.
+//! runs from the launches that were recorded, or else from the driver's list of its nodes.
+
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
 use super::tally::Tally;
 use super::{Part, What};
-use crate::model::event::{Graph, Op, Recorded};
+use crate::model::event::{Graph, Op, Recorded, Work};
 use crate::pipeline::directory::Directory;
 use crate::pipeline::item::count_of;
 
@@ -32,13 +34,13 @@ pub struct Template {
     places: HashMap<What, usize>,
     /// This is CUPTI's id of the graph.
     pub id: u32,
-    /// A launch of this very version was recorded.
+    /// The lines are those of this very version.
     is_current: bool,
     /// Two recorded launches ran different work.
     has_varied: bool,
     /// This many launches came before any was recorded.
     unknown_launches: u64,
-    /// A launch of some version was recorded. If there are no lines even so, the graph holds nothing that has records.
+    /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph holds nothing that has records.
     pub was_recorded: bool,
     /// This many of the graph's launches are still with the correlator. The template stays until they have left.
     waiting: u32,
@@ -60,6 +62,28 @@ impl Graphs {
             self.forget_all();
         }
         self.templates.insert(graph.number, Template { graph, ..Template::default() });
+    }
+
+    /// Takes the driver's word for a version's nodes. Until it is recorded, their times are those of their like in other graphs.
+    pub fn list(&mut self, number: u32, nodes: &[(Work, u32)], directory: &mut Directory) {
+        let Some(template) = self.templates.get_mut(&number).filter(|template| template.lines.is_empty()) else {
+            return;
+        };
+        let mut sums: BTreeMap<What, [f64; 2]> = BTreeMap::new();
+        for &(work, count) in nodes {
+            if let Some((what, bytes)) = What::of(work, directory) {
+                let [counts, sizes] = sums.entry(what).or_default();
+                *counts += f64::from(count);
+                *sizes += f64::from(count) * bytes as f64;
+            }
+        }
+        for (what, [count, bytes]) in sums {
+            let nanos = self.node_times.get(&what).map(|each| each * count);
+            let tallies = [Some(count), Some(bytes), nanos].map(|mean| Tally::after(template.unknown_launches, mean));
+            template.places.insert(what, template.lines.len());
+            template.lines.push(Line { what, tallies, latest: [0; 3] });
+        }
+        (template.is_current, template.was_recorded) = (true, true);
     }
 
     pub fn expect_launch(&mut self, number: u32) {
@@ -156,7 +180,8 @@ impl Template {
         let is_first = self.lines.is_empty();
         for (op, (what, bytes)) in ops.iter().filter_map(|op| Some((op, What::of(op.work, directory)?))) {
             let place = *self.places.entry(what).or_insert_with(|| {
-                let tally = if is_first { Tally::unpriced(self.unknown_launches) } else { Tally::guessing(Some(0.0)) };
+                let tally =
+                    if is_first { Tally::after(self.unknown_launches, None) } else { Tally::guessing(Some(0.0)) };
                 self.lines.push(Line { what, tallies: [tally; 3], latest: [0; 3] });
                 self.lines.len() - 1
             });
@@ -177,7 +202,7 @@ impl Template {
                 }
                 (*counts, *sizes) = Default::default();
             }
-            if is_timed && !self.is_current && count > 0 {
+            if is_timed && (!self.is_current || times.is_guess()) && count > 0 {
                 node_times.insert(*what, nanos as f64 / count as f64);
             }
             let nanos = match times.mean() {

@@ -30,7 +30,7 @@ pub enum Basis {
     Estimated,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum What {
     Kernel(ShortId),
     Copy(Direction),

@@ -44,9 +44,10 @@ impl Tally {
         Self { mean: mean.unwrap_or(0.0), has_mean: mean.is_some(), ..Self::default() }
     }
 
-    /// Starts after this many launches that could not be charged at all.
-    pub fn unpriced(launches: u64) -> Self {
-        Self { charged: launches as f64, ..Self::default() }
+    /// Starts after this many launches that could not be charged at all. If there is a guess, they are owed that.
+    pub fn after(launches: u64, guess: Option<f64>) -> Self {
+        let charged = launches as f64;
+        Self { charged, owed: charged * guess.unwrap_or(0.0), ..Self::guessing(guess) }
     }
 
     #[inline]

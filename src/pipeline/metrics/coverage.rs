@@ -36,7 +36,7 @@ impl Coverage {
     }
 
     pub fn set_attachment(&mut self, state: AttachmentState) {
-        let is_change = self.attachment.replace(state) != Some(state);
+        let is_change = self.attachment.replace(state).is_some_and(|before| before != state);
         self.detachments.add((is_change && state == AttachmentState::Detached).into());
     }
 

@@ -53,6 +53,7 @@ wire_types! {
         Sighting(sighting: Sighting),
         Allocator(report: AllocatorReport),
         Attachment(change: AttachmentChange),
+        GraphNodes { number: u32, nodes: Vec<(Work, u32)> },
     }
 
     struct Process { start: Time, seed: u64, resource: Vec<(String, Value)>, parent: Option<Parent>, trace_state: String }

@@ -115,13 +115,18 @@ SCENARIO(forks_and_an_exit_amid_cycles) {
   }
 }
 
+/* Each round has a new graph, which brings CUPTI back only for as long as there are cycles to spare. */
 SCENARIO(cycles_to_the_cap) {
-  plain = stand_in_kernel("plain", MICROSECOND);
-  for (int calm = 0; cupti_otel() && calm < 100; usleep(1000)) {
-    OK(stand_in_launch(plain) || cudaDeviceSynchronize());
+  Stream *stream;
+  node = stand_in_kernel("node", MICROSECOND);
+  OK(cudaStreamCreate(&stream));
+  for (int calm = 0; cupti_otel() && calm < 100; usleep(1000), rounds++) {
+    Graph *graph = new_graph(stream);
+    OK(cudaGraphLaunch(graph, stream) || cudaDeviceSynchronize() || cuGraphExecDestroy(graph));
     calm = stand_in_has_subscriber() && stand_in_times_finalized() >= 96 ? calm + 1 : 0;
   }
   REQUIRE(stand_in_times_finalized() <= 96);
+  if (cupti_otel()) fprintf(stderr, "%ld", rounds);
 }
 
 SCENARIO(new_work_while_detached) {
@@ -236,6 +241,14 @@ SCENARIO(launches_after_a_graph) {
   launch("plain", 100);
   OK(cudaDeviceSynchronize());
   if (cupti_otel()) fprintf(stderr, "%lu", (unsigned long)stand_in_leaked_bytes());
+}
+
+SCENARIO(never_attached) {
+  Stream *stream;
+  node = stand_in_kernel("node", MICROSECOND);
+  OK(cudaStreamCreate(&stream) || cudaGraphLaunch(new_graph(stream), stream));
+  launch("plain", 100);
+  REQUIRE(!stand_in_has_subscriber() && !stand_in_times_finalized());
 }
 
 /* The hooks stand in front of `dlsym`, which must go on meaning the same to each caller. */

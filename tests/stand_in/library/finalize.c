@@ -25,6 +25,11 @@ int cuptiFinalize(void) {
   return 0;
 }
 
+int cuCheckpointProcessLock(void) {
+  enum { NOT_SUPPORTED = 801 };
+  return stand_in_has_subscriber() || times_finalized ? NOT_SUPPORTED : 0;
+}
+
 unsigned stand_in_times_finalized(void) { return times_finalized; }
 
 void note_instantiation(void) {

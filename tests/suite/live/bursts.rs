@@ -1,18 +1,14 @@
 //! CUPTI comes and goes, and the hooks count meanwhile. The stand-in aborts where detaching crashes a real program.
 
-use std::ffi::OsString;
+use std::process::Command;
 
 use cupti_otel::internal::model::event::AttachmentState;
 
-use crate::support::stand_in::{Cuda, built};
+use crate::support::stand_in::{Cuda, built, hooks, succeed};
 use crate::support::traced::{Outcome, Program, counts, span_id};
 
 fn hooked(scenario: &str) -> Program {
-    Program::scenario(scenario).set("mode", "auto").set("detach", "auto").env("LD_PRELOAD", hooks())
-}
-
-fn hooks() -> OsString {
-    concat!(env!("OUT_DIR"), "/libcupti_otel_hooks.so").into()
+    Program::scenario(scenario).set("mode", "auto").env("LD_PRELOAD", hooks())
 }
 
 fn restless(scenario: &str) -> Program {
@@ -101,7 +97,10 @@ fn a_program_may_fork_and_exit_at_any_point_of_a_cycle() {
 
 #[test]
 fn the_cycles_and_so_their_memory_have_a_cap() {
-    assert_eq!(attachment(&restless("cycles_to_the_cap").trace()), AttachmentState::MemoryCap);
+    let outcome = restless("cycles_to_the_cap").start().finish();
+    assert_eq!(attachment(&outcome), AttachmentState::MemoryCap);
+    let rounds = outcome.stderr.parse::<f64>().expect(&outcome.stderr);
+    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name"), counts(&[("node", 3.0 * rounds)]));
 }
 
 #[test]
@@ -129,6 +128,43 @@ fn launches_after_a_graph_leak_nothing_in_either_mode() {
 }
 
 #[test]
+fn a_program_that_links_to_checkpoints_never_gets_cupti_and_is_still_counted_and_timed() {
+    let program = || Program::new([built("checkpointing").into()]).set("mode", "auto");
+    let outcome = program().under_run(&[]).trace();
+    let metrics = &outcome.metrics;
+    let launches = metrics.by("gpu.kernel.launches", "gpu.kernel.name");
+    assert_eq!(launches, counts(&[("after", 20.0), ("before", 30.0), ("node", 5.0)]));
+    assert_eq!(metrics.by("gpu.memcpy.io", "gpu.memcpy.direction"), counts(&[("device_to_device", 40.0)]));
+    assert!(metrics.by("gpu.kernel.time", "gpu.kernel.name")["after"] >= 20.0 * 10e-6 * 0.5);
+    assert_eq!((attachment(&outcome), outcome.summary().coverage.detachments), (AttachmentState::Detached, 0));
+    // With no hooks to count in CUPTI's place, the checkpoint comes first.
+    assert_eq!(program().start().finish().said_once("being checkpointed").state(), "failed");
+}
+
+#[test]
+fn detach_always_does_the_same_for_a_checkpoint_from_outside() {
+    let outcome = hooked("never_attached").set("detach", "always").trace();
+    assert_eq!(
+        outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name"),
+        counts(&[("node", 3.0), ("plain", 100.0)])
+    );
+}
+
+#[test]
+#[ignore = "needs musl-gcc"]
+fn a_child_that_is_linked_to_musl_keeps_its_dlsym() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, program) = (folder.path().join("look_up.c"), folder.path().join("look_up"));
+    std::fs::write(
+        &source,
+        "#include <dlfcn.h>\nint main(void) { return !dlsym(0, \"puts\") || dlsym(0, \"cuInit\"); }",
+    )
+    .unwrap();
+    succeed(Command::new("musl-gcc").arg(source).arg("-o").arg(&program));
+    succeed(Command::new(program).env("LD_PRELOAD", hooks()));
+}
+
+#[test]
 fn dlsym_means_what_it_did() {
     assert_eq!(hooked("look_ups").trace().stdout, "done\n");
 }
@@ -147,7 +183,6 @@ fn run_preloads_the_hooks_only_if_cupti_may_be_detached_and_keeps_the_users_own(
         both.starts_with(&format!("{}:", theirs.display())) && both.ends_with("/libcupti_otel_hooks.so\n"),
         "{both}"
     );
-    let outcome =
-        Program::scenario("shut_down_while_detached").set("detach", "auto").set("mode", "auto").under_run(&[]).trace();
+    let outcome = Program::scenario("shut_down_while_detached").set("mode", "auto").under_run(&[]).trace();
     assert_eq!(outcome.stdout, "done\n");
 }

@@ -160,16 +160,6 @@ fn a_chosen_libcupti_is_used_or_refused() {
 }
 
 #[test]
-fn a_libcupti_that_leaks_is_named_though_only_python_would_get_it() {
-    let report = Doctor::on(Cuda::V13_0, Options::default()).report(0);
-    report.has("libcupti", "warning", "leaks 32 bytes").has("libcupti", "warning", "13.4").has("test_kernel", "ok", "");
-    let mut doctor = Doctor::new();
-    let wheel = doctor.add_python_with(&Cuda::V13_0.folder().join("libcuda.so.1"));
-    // One stand-in cannot trace another's driver, so the test kernel fails.
-    doctor.report(1).has("libcupti", "warning", &format!("{} leaks 32 bytes", wheel.display()));
-}
-
-#[test]
 fn a_libcupti_that_crashes_takes_only_a_child_down() {
     let mut doctor = Doctor::new();
     let (source, libcupti) = (doctor.place("crash.c"), doctor.place("libcupti.so.13"));

@@ -1,12 +1,12 @@
 //! The pipeline's logic, on events that a test writes.
 
-mod bursts;
 mod collectives;
 mod conventions;
 mod correlation;
 mod estimates;
 mod faults;
 mod findings;
+mod folding;
 mod hidden;
 mod library_ranges;
 mod limits;

@@ -60,6 +60,11 @@ pub fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libcupti_otel.so")
 }
 
+/// The driver's hooks, which `run` preloads.
+pub fn hooks() -> &'static str {
+    concat!(env!("OUT_DIR"), "/libcupti_otel_hooks.so")
+}
+
 /// A command that sees the stand-in, and nothing of this machine's CUDA or OpenTelemetry settings.
 pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
     let mut command = Command::new(program);
@@ -114,6 +119,7 @@ fn build(folder: &Path) {
     // The loader stops at a broken file, and so never reaches the machine's real driver.
     fs::write(without_driver, "").unwrap();
     compile("host", "host", &["-rdynamic", "V13_0/libcuda.so.1"]);
+    compile("checkpointing", "checkpointing.c", &["V13_0/libcuda.so.1"]);
     compile("libcupti.so.12", "second_cupti", &["-shared", "-fPIC"]);
     compile("plugin.so", "plugin", &["-shared", "-fPIC"]);
     compile("thread_context.so", "thread_context", &["-shared", "-fPIC"]);

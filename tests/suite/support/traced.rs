@@ -1,7 +1,7 @@
 //! Runs a program on the stand-in twice, traced and not, and checks what must hold for every traced run.
 //!
 //! Most tests ask for `full` mode, in which every span is sent. Users run `auto`, so a test that does not choose a mode
-//! also runs in that one, where the counts and the owners of the kernels must be the same.
+//! also runs in that one, with the driver's hooks and without. The counts and the owners of the kernels must be the same.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,7 +14,7 @@ use cupti_otel::internal::session::summary_file::{self, FOLDER_VARIABLE};
 use tempfile::TempDir;
 
 use super::receiver::Receiver;
-use super::stand_in::{Cuda, built, clean_command, library, succeed};
+use super::stand_in::{Cuda, built, clean_command, hooks, library, succeed};
 use super::telemetry::{Metrics, SpanExt, Spans, tally};
 use super::wait_until;
 
@@ -102,16 +102,21 @@ impl Program {
         finish_both(self.start_in_both_modes())
     }
 
-    /// Starts no second run if the test has chosen a mode, or if the two would write the same recording.
-    fn start_in_both_modes(self) -> (Running, Option<Running>) {
+    /// Starts no other run if the test has chosen a mode, or if they would write the same recording.
+    fn start_in_both_modes(self) -> (Running, Vec<Running>) {
         let has_variable =
             self.variables.iter().any(|(name, _)| ["CUPTI_OTEL_MODE", "CUPTI_OTEL_RECORD"].contains(&&**name));
         let has_flags = matches!(&self.loading, Loading::Run(flags) if !flags.is_empty());
-        let auto = (!has_variable && !has_flags).then(|| {
+        let twin = || {
             let (loading, variables) = (self.loading.clone(), self.variables.clone());
-            Self { cuda: self.cuda, loading, variables, ..Self::new(self.words.clone()) }.set("mode", "auto").start()
-        });
-        (self.start(), auto)
+            Self { cuda: self.cuda, loading, variables, ..Self::new(self.words.clone()) }.set("mode", "auto")
+        };
+        let twins = match self.loading {
+            _ if has_variable || has_flags => vec![],
+            Loading::Injected => vec![twin().start(), twin().env("LD_PRELOAD", hooks()).start()],
+            Loading::Run(_) | Loading::Linked => vec![twin().start()],
+        };
+        (self.start(), twins)
     }
 
     pub fn start(self) -> Running {
@@ -141,9 +146,9 @@ impl Program {
 }
 
 #[track_caller]
-fn finish_both((full, auto): (Running, Option<Running>)) -> Outcome {
+fn finish_both((full, twins): (Running, Vec<Running>)) -> Outcome {
     let full = full.finish().silent();
-    if let Some(auto) = auto {
+    for auto in twins {
         auto.finish().silent().check_against_full_mode(&full);
     }
     full

@@ -1,6 +1,6 @@
-"""Launches until CUPTI has been detached, and then profiles 50 kernels. Prints how many the profiler counted.
+"""Profiles 50 kernels between other launches, and prints how many the profiler counted.
 
-The arguments are `proton` or `torch`, and where a profile may go.
+The arguments are `proton` or `torch`, where a profile may go, and how many hundreds of launches come before it.
 """
 
 import json
@@ -53,7 +53,7 @@ def with_torch():
 
 
 total = torch.zeros(1, dtype=torch.int32, device="cuda")
-for _ in range(1000):
+for _ in range(int(sys.argv[3])):
     run(before, 100)
 time.sleep(0.3)
 print({"proton": with_proton, "torch": with_torch}[sys.argv[1]]())

@@ -1,7 +1,7 @@
 //! A launch-bound program makes far more launches than can have spans. This module folds runs of kernel launches that
 //! have no activity records, so that each costs the worker little.
 //!
-//! A burst is one thread's launches under one span, with nothing but other threads' launches between them. Its first
+//! A streak is one thread's launches under one span, with nothing but other threads' launches between them. Its first
 //! launch goes through the pipeline as any does. So does its last, which carries the counts of those in between.
 
 use std::collections::VecDeque;
@@ -12,7 +12,7 @@ use crate::model::event::{Call, CallKind, StepId};
 use crate::model::name_set::NameSet;
 
 /// This is far less than it takes a group to end, so that no launch is counted in a later group.
-const MAX_BURST_TIME: Duration = Duration::from_millis(5);
+const MAX_STREAK_TIME: Duration = Duration::from_millis(5);
 /// A slower call may be what a finding is about.
 const MAX_CALL_TIME: Duration = Duration::from_micros(100);
 /// After a wait this long, the launches just before it are not folded, since an outlier's trace must show them.
@@ -25,23 +25,23 @@ const MAX_THREADS: usize = 16;
 pub trait Pass: FnMut(&Call, Option<Box<Folded>>) {}
 impl<T: FnMut(&Call, Option<Box<Folded>>)> Pass for T {}
 
-struct Burst {
+struct Streak {
     first: Call,
     /// These are the latest launches, which have not been folded yet.
     latest: VecDeque<Call>,
     between: Folded,
 }
 
-pub struct Bursts {
+pub struct Streaks {
     /// After each watermark, this many launches that could have spans are not folded. With `None`, no launch is.
     singly: Option<u32>,
     passed: u32,
-    open: Vec<Burst>,
+    open: Vec<Streak>,
     /// These kernels have been launched before. A first launch is never folded, since it may load the kernel.
     launched: NameSet,
 }
 
-impl Bursts {
+impl Streaks {
     pub fn new(singly: Option<u32>) -> Self {
         Self { singly, passed: 0, open: Vec::new(), launched: NameSet::default() }
     }
@@ -53,7 +53,7 @@ impl Bursts {
             self.close_before(call, pass);
             return false;
         }
-        match self.open.iter().position(|burst| burst.first.thread == call.thread) {
+        match self.open.iter().position(|streak| streak.first.thread == call.thread) {
             Some(at) if self.open[at].goes_on_with(call) => {
                 self.open[at].add(call);
                 return true;
@@ -64,7 +64,7 @@ impl Bursts {
         let is_unsampled = call.parent.is_some_and(|parent| !parent.is_sampled()) && call.step == StepId::NONE;
         self.passed = self.passed.saturating_add((!is_unsampled).into());
         if self.singly.is_some_and(|singly| is_unsampled || self.passed > singly) && self.open.len() < MAX_THREADS {
-            self.open.push(Burst { first: *call, latest: VecDeque::new(), between: Folded::default() });
+            self.open.push(Streak { first: *call, latest: VecDeque::new(), between: Folded::default() });
         }
         false
     }
@@ -89,9 +89,9 @@ impl Bursts {
     fn close_with_last(&mut self, singly: usize, mut pass: impl Pass) {
         if !self.open.is_empty() {
             // The latest launch must go last, because a fault is blamed on it.
-            self.open.sort_by_key(|burst| burst.latest.back().map(|call| call.end));
-            for burst in self.open.drain(..) {
-                burst.finish(singly, &mut pass);
+            self.open.sort_by_key(|streak| streak.latest.back().map(|call| call.end));
+            for streak in self.open.drain(..) {
+                streak.finish(singly, &mut pass);
             }
         }
     }
@@ -114,12 +114,12 @@ impl Bursts {
     }
 }
 
-impl Burst {
+impl Streak {
     #[inline]
     fn goes_on_with(&self, call: &Call) -> bool {
         let place = |call: &Call| (call.function, call.device, call.stream, call.step, call.parent);
         place(call) == place(&self.first)
-            && (self.first.start..self.first.start + MAX_BURST_TIME).contains(&call.start)
+            && (self.first.start..self.first.start + MAX_STREAK_TIME).contains(&call.start)
             && self.between.launches.len() < MAX_LAUNCHES
     }
 
@@ -157,7 +157,7 @@ mod tests {
     /// Gives the number of each call that went on, and how many were folded into it. Call `n` starts at `n`
     /// microseconds.
     fn passed(singly: Option<u32>, calls: u32, change: impl Fn(u32, &mut Call)) -> Vec<(u32, usize)> {
-        let (mut bursts, mut passed) = (Bursts::new(singly), Vec::new());
+        let (mut streaks, mut passed) = (Streaks::new(singly), Vec::new());
         let mut pass = |call: &Call, folded: Option<Box<Folded>>| {
             passed.push((call.launched.blocks(), folded.map_or(0, |folded| folded.launches.len())));
         };
@@ -171,11 +171,11 @@ mod tests {
                 ..Call::default()
             };
             change(number, &mut call);
-            if !bursts.hold(&call, &mut pass) {
+            if !streaks.hold(&call, &mut pass) {
                 pass(&call, None);
             }
         }
-        bursts.close(pass);
+        streaks.close(pass);
         passed
     }
 
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn each_thread_has_its_own_burst_and_the_latest_goes_last() {
+    fn each_thread_has_its_own_streak_and_the_latest_goes_last() {
         let passed = passed(Some(0), 12, |number, call| call.thread = ThreadId(number % 2));
         assert_eq!(passed, [(0, 0), (1, 0), (2, 0), (10, 3), (11, 4)]);
     }
