@@ -1,7 +1,8 @@
 /* Times a launch's callbacks, and the other threads' work for it. It prints both in nanoseconds.
  *
  * `callbacks warm` launches as fast as a GPU takes launches. `callbacks cold` first runs through more code and data
- * than a core's caches hold, as a framework does between two kernels. */
+ * than a core's caches hold, as a framework does between two kernels. With `hooks` after either, it calls the driver's
+ * launch, in front of which the hooks stand. Otherwise the stand-in only makes CUPTI's callbacks. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@ static const double WARM_UP_NANOS = 0.7e9, MEASURED_NANOS = 1.5e9;
 
 static volatile char data[DATA];
 static double samples[MAX_LAUNCHES];
+static int calls_driver;
 
 static double nanos(clockid_t clock) {
   struct timespec time;
@@ -66,7 +68,8 @@ static size_t launch_for(double duration, Kernel **kernels, int is_cold) {
     if (is_cold) be_a_framework();
     while (counted_nanos() < now + LAUNCH_NANOS) {}
     double began = counted_nanos();
-    stand_in_pretend_launch(kernels[count % KERNELS]);
+    if (calls_driver) cuLaunchKernel(kernels[count % KERNELS], 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+    else stand_in_pretend_launch(kernels[count % KERNELS]);
     now = counted_nanos();
     samples[count] = now - began;
   }
@@ -75,6 +78,7 @@ static size_t launch_for(double duration, Kernel **kernels, int is_cold) {
 
 int main(int count, char **arguments) {
   int is_cold = count > 1 && !strcmp(arguments[1], "cold");
+  calls_driver = count > 2 && !strcmp(arguments[2], "hooks");
   Kernel *kernels[KERNELS];
   time_ticks();
   for (int index = 0; index < KERNELS; index++) {

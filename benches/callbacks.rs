@@ -20,10 +20,11 @@ use self::support::stand_in::{self, Cuda};
 const ROUNDS: usize = 7;
 
 /// Nanoseconds for each launch, on the launching thread and on the others.
-fn run(program: &Path, pace: &str, library: Option<&Path>) -> [f64; 2] {
+fn run(program: &Path, [pace, source]: [&str; 2], library: Option<&Path>) -> [f64; 2] {
     let receiver = Receiver::start();
     let mut command = stand_in::clean_command(program, Cuda::V13_0);
-    command.arg(pace).env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url());
+    command.args([pace, source]).env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url());
+    command.envs(library.filter(|_| source == "hooks").map(|_| ("LD_PRELOAD", stand_in::hooks())));
     // So small that nearly every launch is only counted, as in the programs where this cost matters.
     command.env("CUPTI_OTEL_OVERHEAD_BUDGET", "0.1%").envs(library.map(|library| ("CUDA_INJECTION64_PATH", library)));
     let output = command.output().unwrap();
@@ -46,18 +47,18 @@ fn main() {
     libraries.extend(env::args().filter(|argument| argument.ends_with(".so")).map(PathBuf::from));
 
     println!("Nanoseconds added to each launch: the median and range of {ROUNDS} runs");
-    println!("{:6}  {:>22}  {:>22}  library", "caches", "launching thread", "our threads");
-    for pace in ["warm", "cold"] {
+    println!("{:15}  {:>22}  {:>22}  library", "caches, source", "launching thread", "our threads");
+    for case in [["warm", "callbacks"], ["cold", "callbacks"], ["warm", "hooks"], ["cold", "hooks"]] {
         let mut added = vec![[const { Vec::new() }; 2]; libraries.len()];
         for _ in 0..ROUNDS {
-            let untraced = run(&program, pace, None);
+            let untraced = run(&program, case, None);
             for (library, added) in libraries.iter().zip(&mut added) {
-                let traced = run(&program, pace, Some(library));
+                let traced = run(&program, case, Some(library));
                 (0..2).for_each(|column| added[column].push(traced[column] - untraced[column]));
             }
         }
         for (library, [launching, ours]) in libraries.iter().zip(added.into_iter().map(|it| it.map(median_and_range))) {
-            println!("{pace:6}  {launching:>22}  {ours:>22}  {}", library.display());
+            println!("{:15}  {launching:>22}  {ours:>22}  {}", case.join(", "), library.display());
         }
     }
 }

@@ -6,8 +6,8 @@ use std::io;
 
 use super::{caveats, collectives, memory, outliers, ranks, serving, stalls, training, verdict};
 use crate::host::log::printable;
-use crate::model::event::Device;
 use crate::model::profile::digest::Digest;
+use crate::model::event::{AttachmentState, Device};
 use crate::model::summary::{CoverageSummary, DeviceSummary, Summary};
 use crate::model::text::cut;
 use crate::model::units::{bytes, count, counted, duration, percent};
@@ -143,11 +143,11 @@ pub fn coverage(summaries: &[Summary]) -> Option<String> {
     let measured = sum(|it| it.measured);
     let all = sum(CoverageSummary::launches);
     let active = sum(|it| it.costs.active);
-    let cost = match active {
-        0 => String::new(),
-        // What being attached costs a program cannot be measured from inside it, and can be many times this.
-        _ => format!(", for about {} on top of CUPTI's own cost", percent(sum(|it| it.costs.tracing), active)),
-    };
+    // While CUPTI stays attached it slows the program in ways that cannot be measured from inside, by up to many times this.
+    let stays_attached = |summary: &Summary| summary.coverage.attachment.is_none_or(AttachmentState::is_final);
+    let about = if summaries.iter().any(stays_attached) { "at least" } else { "about" };
+    let spent = sum(|it| it.costs.tracing.saturating_add(it.costs.attachment));
+    let cost = if active == 0 { String::new() } else { format!(", at a cost of {about} {}", percent(spent, active)) };
     let what = if sum(|it| it.estimated) > 0 { "Times, and the counts of some graphs' kernels," } else { "Times" };
     (measured < all)
         .then(|| format!("  {what} are estimates: {} of kernels were measured{cost}.", percent(measured, all)))

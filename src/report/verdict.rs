@@ -12,7 +12,7 @@ const MAX_PROCESSES_NAMED: usize = 4;
 /// Past the findings that are shown in full, this many more get one row each, if they have a line of the user's.
 const MAX_BRIEF_FINDINGS: usize = 7;
 const MAX_ROWS: usize = 64;
-/// The headline gives an upper bound on the idle share if that is this much above the observed share.
+/// The headline gives the estimated idle share in place of the observed one, if it is this much higher.
 const NOTABLE_IDLE_SHARE: f64 = 0.1;
 
 /// One finding, summed over the processes that have it.
@@ -62,7 +62,8 @@ pub fn headline(summaries: &[Summary]) -> Option<String> {
     if time.observed == 0 {
         return Some(format!("None of the program's work on the GPU was timed.{left_out}"));
     }
-    let of = if time.unobserved > time.observed.saturating_add(time.unobserved) / 100 {
+    let wall = time.observed.saturating_add(time.unobserved);
+    let of = if time.unobserved > wall / 100 {
         format!("the {} that was observed", duration(time.observed))
     } else {
         "the time".to_owned()
@@ -81,36 +82,34 @@ pub fn headline(summaries: &[Summary]) -> Option<String> {
     }
     causes.sort_by_key(Finding::urgency);
     causes.retain(|it| it.kind.is_idle_time() && is_share(it.kind) && it.nanos >= time.idle / 10);
+    let most_idle = most_idle_by_estimates(summaries, &whole);
     let why = match &causes[..] {
         [] => String::new(),
-        [first, ..] if first.nanos >= time.idle / 2 => format!(", mostly {}", cause(first)),
+        [first, ..] if first.nanos >= most_idle.unwrap_or(time.idle) / 2 => format!(", mostly {}", cause(first)),
         [only] => format!(", partly {}", cause(only)),
         [first, second, ..] => format!(", partly {} and partly {}", cause(first), cause(second)),
     };
-    let (idle, left_out) = (percent(time.idle, time.observed), unobserved_idle(summaries, &whole) + &left_out);
+    let idle = match most_idle {
+        Some(most) => format!("up to {} of the time, going by the estimated work", percent(most, wall)),
+        None => format!("{} of {of}", percent(time.idle, time.observed)),
+    };
     Some(match summaries.iter().filter(|summary| !summary.time.is_empty()).count() {
-        1 if summaries.iter().all(|it| it.time.len() <= 1) => {
-            format!("The GPU was idle {idle} of {of}{why}.{left_out}")
-        }
-        1 => format!("The GPUs were idle {idle} of {of}{why}.{left_out}"),
-        _ => format!("A process left its GPU idle {idle} of {of} on average{why}.{left_out}"),
+        1 if summaries.iter().all(|it| it.time.len() <= 1) => format!("The GPU was idle {idle}{why}.{left_out}"),
+        1 => format!("The GPUs were idle {idle}{why}.{left_out}"),
+        _ => format!("A process left its GPU idle {idle} on average{why}.{left_out}"),
     })
 }
 
-/// What `auto` observes is no fair sample: it times every launch of a graph, and few of the gaps around one. Where the
-/// estimated busy time leaves room for much more idle time, this gives a sentence that says so, with a space before it.
-fn unobserved_idle(summaries: &[Summary], whole: &DeviceTime) -> String {
+/// What `auto` observes is no fair sample: it times launches of graphs whole, and few of the gaps around one. Where the
+/// estimated busy time leaves room for much more idle time than that sample has, this gives that time.
+fn most_idle_by_estimates(summaries: &[Summary], whole: &DeviceTime) -> Option<u64> {
     let time = whole.at_work();
     let wall = time.observed.saturating_add(time.unobserved);
     let busy = total(summaries.iter().flat_map(|summary| &summary.devices).map(|device| device.busy_nanos));
     let most_idle = wall.saturating_sub(busy.saturating_sub(whole.off_duty.busy));
     let share = |part: u64, of: u64| part as f64 / of as f64;
     let is_notable = share(most_idle, wall) > share(time.idle, time.observed) + NOTABLE_IDLE_SHARE;
-    if is_notable && summaries.iter().any(|summary| summary.coverage.counted > 0) {
-        format!(" Over all {}, the estimated work leaves up to {} idle.", duration(wall), percent(most_idle, wall))
-    } else {
-        String::new()
-    }
+    (is_notable && summaries.iter().any(|summary| summary.coverage.counted > 0)).then_some(most_idle)
 }
 
 /// Gives the sentence that follows the headline, with a space before it, or nothing.

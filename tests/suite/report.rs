@@ -440,7 +440,7 @@ fn the_headline_says_when_the_estimates_leave_far_more_idle_time_than_was_observ
     };
     assert_shows(
         &with_busy(40_000_000),
-        &["idle 10% of", "Over all 100 ms, the estimated work leaves up to 60% idle."],
+        &["idle up to 60% of the time, going by the estimated work"],
     );
     assert!(!with_busy(85_000_000).contains("Over all"));
 }

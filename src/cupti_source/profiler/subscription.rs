@@ -93,13 +93,9 @@ impl Subscriptions {
         }
     }
 
-    /// The profiler's API callbacks are left on in CUPTI, because of `Quirk::DisablingCallbackBreaksCalls`.
     pub(super) fn remove_client(&self) -> u32 {
         self.client.store(ptr::null_mut(), Release);
-        for wanted in API_DOMAINS.into_iter().flat_map(ids).filter_map(|(domain, id)| self.wanted(domain, id)) {
-            wanted.by_client.store(false, SeqCst);
-        }
-        self.set_clients_domains((1..DOMAINS).filter(|domain| !API_DOMAINS.contains(domain)), false)
+        self.set_clients_domains(1..DOMAINS, false)
     }
 
     unsafe fn add_client(&self, handle: *mut Subscriber, callback: Option<Callback>, data: *mut c_void) -> u32 {
@@ -116,11 +112,12 @@ impl Subscriptions {
         abi::SUCCESS
     }
 
-    /// Notes what the profiler wants of one callback, and switches it in CUPTI unless we want it ourselves.
+    /// Notes what the profiler wants of one callback, and switches it in CUPTI unless we want it ourselves. An API
+    /// function's callback stays on once it is on, because of `Quirk::DisablingCallbackBreaksCalls`.
     fn set_clients(&self, domain: u32, id: u32, on: bool) -> u32 {
         let Some(wanted) = self.wanted(domain, id) else { return abi::ERROR_INVALID_PARAMETER };
-        let may_have_been_left_on = !on && API_DOMAINS.contains(&domain);
-        if (wanted.by_client.swap(on, SeqCst) == on && !may_have_been_left_on) || wanted.by_us.load(SeqCst) {
+        let is_left_on = !on && API_DOMAINS.contains(&domain);
+        if wanted.by_client.swap(on, SeqCst) == on || is_left_on || wanted.by_us.load(SeqCst) {
             return abi::SUCCESS;
         }
         // SAFETY: the handle is our own subscription's.

@@ -224,12 +224,13 @@ impl Episode {
     }
 
     /// `collecting` is how long the garbage collector ran during the episode. It counts only as far as the host was
-    /// not waiting for the GPU anyway.
-    pub fn parts(&self, collecting: u64) -> Parts {
-        let loading_code = self.in_loads.min(self.nanos());
+    /// not waiting for the GPU anyway. `stalled` is how long we held the program's calls, which is in none of the parts.
+    pub fn parts(&self, collecting: u64, stalled: u64) -> Parts {
+        let nanos = self.nanos().saturating_sub(stalled);
+        let loading_code = self.in_loads.min(nanos);
         let after_calls = self.end.nanos_since(self.last_call_end);
-        let waiting = self.waiting.saturating_add(after_calls).min(self.nanos() - loading_code);
-        let host = self.nanos() - loading_code - waiting;
+        let waiting = self.waiting.saturating_add(after_calls).min(nanos - loading_code);
+        let host = nanos - loading_code - waiting;
         let collecting_garbage = collecting.min(host);
         Parts {
             waiting,

@@ -48,8 +48,9 @@ const MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// unless others like it have come and gone.
 const MIN_JOB_RANGES: u32 = 32;
 const MIN_JOB_TIME: Duration = Duration::from_secs(10);
-/// An episode must be this many times as long as a stall of ours within it, to be compared with others.
-const STALL_TOLERANCE: u64 = 20;
+/// An episode must be this many times as long as a stall of ours within it, to be compared with others. The stall is
+/// then left out of its time.
+const STALL_TOLERANCE: u64 = 3;
 const JOBS_REMEMBERED: usize = 32;
 const MAX_OPEN: usize = 1 << 14;
 const MAX_SLOWEST: usize = 64;
@@ -301,7 +302,7 @@ impl OutlierFinder {
     }
 
     fn decide(&mut self, episode: &mut Episode, may_wait: bool, lines: &Lines, directory: &mut Directory) -> Decision {
-        if episode.is_exempt || episode.workload.launches == 0 {
+        if episode.workload.launches == 0 {
             return Decision::Made(None);
         }
         let step = episode.step_with_tokens().cloned();
@@ -309,13 +310,16 @@ impl OutlierFinder {
             episode.start_at(self.serving.turn_start(step, episode.device, episode.end));
         }
         let Episode { start, end, device, delayed, in_other_calls, workload, .. } = *episode;
-        if self.surroundings.stalled(start, end).saturating_mul(STALL_TOLERANCE) > episode.nanos() {
+        let stalled = self.surroundings.stalled(start, end);
+        if episode.is_exempt || stalled.saturating_mul(STALL_TOLERANCE) > episode.nanos() {
+            if let Some(step) = &step {
+                self.serving.end_turn(step, device, end);
+            }
             return Decision::Made(None);
         }
-        let parts = episode.parts(self.surroundings.collecting(start, end));
-        let collective_wait = episode.collective_waits.nanos;
-        let sample =
-            Sample { start, nanos: episode.nanos(), parts, collective_wait, delayed, in_other_calls, workload };
+        let parts = episode.parts(self.surroundings.collecting(start, end), stalled);
+        let (nanos, collective_wait) = (episode.nanos() - stalled, episode.collective_waits.nanos);
+        let sample = Sample { start, nanos, parts, collective_wait, delayed, in_other_calls, workload };
         let comparison = self.baselines.compare(&episode.name, &sample);
         let (mut slow, mut is_long_prefill) = (None, false);
         let long_prefill = step.as_ref().and_then(|step| self.serving.long_prefill(step, device, &sample));
@@ -357,7 +361,8 @@ impl OutlierFinder {
         }
         self.summary.compared += u64::from(slow.is_some() || !matches!(comparison, Comparison::Unknown));
         if let Some(step) = &step {
-            self.serving.learn(step, device, &sample, is_long_prefill);
+            self.serving.learn(step, &sample, is_long_prefill);
+            self.serving.end_turn(step, device, end);
         }
         self.baselines.learn(&episode.name, &sample);
         self.phases.learn(episode);

@@ -68,9 +68,12 @@ impl Serving {
         if is_long { self.decodes.usual() } else { None }
     }
 
-    pub fn learn(&mut self, step: &Step, device: DeviceId, sample: &Sample, is_long_prefill: bool) {
-        let end = sample.start + Duration::from_nanos(sample.nanos);
+    /// Must be called for each step, compared or not, or the next one's turn would take this one's in.
+    pub fn end_turn(&mut self, step: &Step, device: DeviceId, end: Time) {
         self.devices.insert(device, Latest { end, has_decoders: self.has_decoders(step, device) });
+    }
+
+    pub fn learn(&mut self, step: &Step, sample: &Sample, is_long_prefill: bool) {
         self.long_prefills_in_a_row = if is_long_prefill { self.long_prefills_in_a_row.saturating_add(1) } else { 0 };
         if step.details.prefill_tokens == 0 {
             self.decodes.learn(sample);

@@ -294,3 +294,15 @@ fn what_is_slow_in_a_warm_up_range_is_no_outlier() {
     };
     assert_eq!(["warm-up", "serving"].map(slow_steps), [0, 1]);
 }
+
+#[test]
+fn our_own_stall_is_not_passed_on_to_the_turns_of_later_steps() {
+    let mut engine = Engine::new(Program::default());
+    engine.decode(&[1, 2], 100);
+    let program = &mut engine.server.program;
+    let (start, end) = (program.now, program.now + millis(15));
+    program.event(Event::Attachment(AttachmentChange { start, end, state: AttachmentState::Attached }));
+    program.now = end;
+    engine.decode(&[1, 2], 300);
+    assert_eq!(causes(&engine.server.finish()), [""; 0]);
+}

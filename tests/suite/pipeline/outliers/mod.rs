@@ -330,7 +330,7 @@ fn a_slow_step_is_sent_over_the_budget_and_its_requests_get_its_cause() {
 
 #[test]
 fn our_own_stall_makes_no_outlier_and_hides_none_that_dwarfs_it() {
-    for (stall, rest, outliers) in [(100, 100, 0), (10, 1000, 1)] {
+    for (stall, rest, outliers) in [(100, 100, 0), (10, 1000, 1), (100, 400, 1)] {
         let mut server = Server::warm(Program::auto());
         server.serve(|server| {
             let (start, state) = (server.program.now, AttachmentState::Detached);
