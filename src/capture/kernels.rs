@@ -4,6 +4,7 @@ use std::ffi::c_char;
 
 use super::memo::Memo;
 use super::queue::NAMES;
+use crate::cuda::Handle;
 use crate::model::event::NameId;
 
 #[derive(Default)]
@@ -23,6 +24,17 @@ impl Kernels {
     #[inline(always)]
     pub fn remembered(&self, symbol: *const c_char) -> Option<NameId> {
         self.by_address.get(symbol.addr() as u64).map(NameId)
+    }
+
+    /// Lets `remembered` take the kernel's handle in place of its symbol, which spares asking the driver for that.
+    ///
+    /// # Safety
+    /// As for `name`.
+    pub unsafe fn remember_handle(&self, kernel: Handle, symbol: *const c_char) {
+        if !symbol.is_null() {
+            // SAFETY: this is the caller's promise.
+            self.by_address.set(kernel as u64, unsafe { self.name(symbol) }.0);
+        }
     }
 
     #[cold]

@@ -9,15 +9,27 @@ pub enum Purpose {
     ChangeContexts,
     BeginCapture,
     Instantiate,
+    /// The call launches a kernel, with the arguments of `cuLaunchKernel` or of `cuLaunchKernelEx`.
+    Launch,
+    ConfiguredLaunch,
 }
 
 impl Purpose {
-    const ALL: [Self; 4] = [Self::Other, Self::ChangeContexts, Self::BeginCapture, Self::Instantiate];
+    const ALL: [Self; 6] = [
+        Self::Other,
+        Self::ChangeContexts,
+        Self::BeginCapture,
+        Self::Instantiate,
+        Self::Launch,
+        Self::ConfiguredLaunch,
+    ];
 
     pub fn of(function: &str) -> Self {
         let name = functions::plain_name(function);
         let role = functions::role(function);
         match name {
+            "cuLaunchKernel" => Self::Launch,
+            "cuLaunchKernelEx" => Self::ConfiguredLaunch,
             "cuCtxCreate" | "cuGreenCtxCreate" | "cuDevicePrimaryCtxRetain" => Self::ChangeContexts,
             _ if role == Role::DestroyContext => Self::ChangeContexts,
             _ if role == Role::BeginCapture => Self::BeginCapture,

@@ -1,14 +1,8 @@
 //! The hooked call that a thread is in.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::hooks::Hook;
-
-/// CUPTI numbers its calls from 1, so ours are in the upper half of the range.
-const FIRST_CORRELATION: u32 = 1 << 31;
-
-static CALLS: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Clone, Copy)]
 pub enum ThisCall {
@@ -42,10 +36,4 @@ impl Drop for Entered {
     fn drop(&mut self) {
         THIS_CALL.set(ThisCall::None);
     }
-}
-
-/// Gives a call that CUPTI does not see its correlation id.
-#[inline(always)]
-pub fn next_correlation() -> u32 {
-    FIRST_CORRELATION | CALLS.fetch_add(1, Ordering::Relaxed)
 }

@@ -6,8 +6,8 @@ use std::io;
 
 use super::{caveats, collectives, memory, outliers, ranks, serving, stalls, training, verdict};
 use crate::host::log::printable;
-use crate::model::profile::digest::Digest;
 use crate::model::event::{AttachmentState, Device};
+use crate::model::profile::digest::Digest;
 use crate::model::summary::{CoverageSummary, DeviceSummary, Summary};
 use crate::model::text::cut;
 use crate::model::units::{bytes, count, counted, duration, percent};

@@ -438,10 +438,7 @@ fn the_headline_says_when_the_estimates_leave_far_more_idle_time_than_was_observ
         summary.devices[0].busy_nanos = nanos;
         render(std::slice::from_ref(&summary))
     };
-    assert_shows(
-        &with_busy(40_000_000),
-        &["idle up to 60% of the time, going by the estimated work"],
-    );
+    assert_shows(&with_busy(40_000_000), &["idle up to 60% of the time, going by the estimated work"]);
     assert!(!with_busy(85_000_000).contains("Over all"));
 }
 

@@ -3,7 +3,7 @@
 //! While CUPTI is attached, the call is left to its callbacks. While it is detached, the hook plays CUPTI's part and makes
 //! those callbacks itself.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -46,11 +46,10 @@ pub(super) unsafe extern "C" fn on_callback(session: *mut c_void, domain: u32, i
 }
 
 pub(super) unsafe extern "C-unwind" fn on_hook(hook: &'static Hook, words: &Words) -> u32 {
-    let is_programs_own = matches!(this_call::get(), ThisCall::None) && !cuda::is_own_call();
     // SAFETY: the words are the arguments with which the program called this hook.
     unsafe {
-        match BURSTS.get().filter(|_| is_programs_own && health::get() != Health::Forked) {
-            Some(bursts) => bursts.take_call(hook, words),
+        match BURSTS.get().filter(|_| health::get() != Health::Forked) {
+            Some(bursts) => bursts.count_launch(hook, words).unwrap_or_else(|| bursts.take_call(hook, words)),
             None => hook.call_driver(words),
         }
     }
@@ -117,8 +116,59 @@ impl Bursts {
         purpose
     }
 
+    /// Makes a launch that is only counted, which nearly all are while CUPTI is detached. It asks the driver no more than
+    /// it must, and gives `None`, with the call not made, for anything that the fast path does not take.
     #[inline(always)]
+    unsafe fn count_launch(&self, hook: &Hook, words: &Words) -> Option<u32> {
+        let purpose = hook.note.load(Relaxed) as u8;
+        let is_configured = purpose == Purpose::ConfiguredLaunch as u8;
+        let session = self.session;
+        if !(is_configured || purpose == Purpose::Launch as u8) || !session.switch.is_detached() {
+            return None;
+        }
+        let _in_flight = self.turnstile.pass();
+        if !session.switch.is_detached() || session.contexts.is_any_stream_capturing() {
+            return None;
+        }
+        let (launch, id) = (arguments::of_launch(words), callback_id(hook));
+        let (arguments, kernel) = if is_configured { (words.as_ptr(), words[1]) } else { (launch.as_ptr(), words[0]) };
+        let context = session.cuda?.current_context()?;
+        let entry = call_data(context, arguments, kernel as *const c_char, self.next_correlation());
+        // SAFETY: the data is what CUPTI would pass, and the fast path knows a kernel by its handle too.
+        unsafe {
+            if !callbacks::try_fast_path::<{ abi::API_ENTER }>(session, id, &entry) {
+                return None;
+            }
+            let code = hook.call_driver(words);
+            let exit = CallbackData { site: abi::API_EXIT, result: &raw const code, ..entry };
+            if !callbacks::try_fast_path::<{ abi::API_EXIT }>(session, id, &exit) {
+                self.finish_unusual_launch(id, exit);
+            }
+            Some(code)
+        }
+    }
+
+    /// The entry has named the kernel already, so the exit needs no symbol.
+    #[cold]
+    unsafe fn finish_unusual_launch(&self, id: u32, exit: CallbackData) {
+        self.note_context(exit.context);
+        let exit = CallbackData { symbol: ptr::null(), ..exit };
+        // SAFETY: this is the exit of the launch that the fast path entered.
+        unsafe { callbacks::on_own_callback(self.session, abi::CB_DOMAIN_DRIVER_API, id, &exit) }
+    }
+
+    /// Gives a call that CUPTI does not see its correlation id. CUPTI numbers its own from 1, so ours are in the upper half.
+    #[inline(always)]
+    fn next_correlation(&self) -> u32 {
+        1 << 31 | self.hooked_calls.fetch_add(1, Relaxed)
+    }
+
+    #[inline(never)]
     unsafe fn take_call(&self, hook: &'static Hook, words: &Words) -> u32 {
+        if !matches!(this_call::get(), ThisCall::None) || cuda::is_own_call() {
+            // SAFETY: this is passed on from the hook.
+            return unsafe { hook.call_driver(words) };
+        }
         let purpose = Purpose::from_number(hook.note.load(Relaxed) as u8).unwrap_or_else(|| self.learn_hook(hook));
         let Bursts { session, turnstile, .. } = self;
         let function = session.catalog.get(abi::CB_DOMAIN_DRIVER_API, callback_id(hook));
@@ -132,10 +182,16 @@ impl Bursts {
             }
             let code = match function {
                 Some(function) if session.switch.is_detached() || session.catalog.is_left_to_hook(function) => self
-                    .play_cupti(hook, function, words, this_call::next_correlation, || {
-                        self.make_up_for_resource_callbacks(function, words);
-                        hook.call_driver(words)
-                    }),
+                    .play_cupti(
+                        hook,
+                        function,
+                        words,
+                        || self.next_correlation(),
+                        || {
+                            self.make_up_for_resource_callbacks(function, words);
+                            hook.call_driver(words)
+                        },
+                    ),
                 Some(function) if purpose == Purpose::Instantiate && self.would_leak() => {
                     self.instantiate_without_leak(hook, function, words)
                 }
@@ -161,7 +217,7 @@ impl Bursts {
                     None => false,
                 }
             }
-            Purpose::Other => false,
+            Purpose::Other | Purpose::Launch | Purpose::ConfiguredLaunch => false,
         }
     }
 
@@ -193,7 +249,7 @@ impl Bursts {
         // A call of the runtime's may be open around this one.
         let outer = || health::guard(|| during_call(|call| call.correlation)).flatten();
         let correlation =
-            || outer().filter(|_| self.session.catalog.has_runtime()).unwrap_or_else(this_call::next_correlation);
+            || outer().filter(|_| self.session.catalog.has_runtime()).unwrap_or_else(|| self.next_correlation());
         // SAFETY: this is passed on from the hook.
         unsafe {
             self.play_cupti(hook, function, words, correlation, || {
@@ -218,7 +274,7 @@ impl Bursts {
         let launch = arguments::of_launch(words);
         // SAFETY: the data is what CUPTI would pass for this function, and its pointers outlive the callbacks.
         unsafe {
-            let describe = || describe_call(cuda, function, arguments_of(function, words, &launch), correlation());
+            let describe = || self.describe_call(cuda, function, arguments_of(function, words, &launch), correlation());
             let callback = |data: &CallbackData| {
                 callbacks::on_own_callback(self.session, abi::CB_DOMAIN_DRIVER_API, callback_id(hook), data)
             };
@@ -240,6 +296,23 @@ impl Bursts {
             code
         }
     }
+
+    /// # Safety
+    /// `arguments` must be those of this function.
+    #[inline(always)]
+    unsafe fn describe_call(&self, cuda: &Cuda, function: &Function, arguments: *const u64, id: u32) -> CallbackData {
+        let _errno = os::KeptErrno::new();
+        let mut symbol = ptr::null();
+        if function.kind == CallKind::Kernel {
+            // SAFETY: the handle is the one that the program is about to launch.
+            unsafe {
+                let kernel = function.layout.kernel(arguments) as Handle;
+                symbol = cuda.kernel_name(kernel);
+                health::guard(|| self.session.kernels.remember_handle(kernel, symbol));
+            }
+        }
+        call_data(cuda.current_context().unwrap_or(0), arguments, symbol, id)
+    }
 }
 
 /// Chooses between a call's words as they came, and as they are packed for a launch.
@@ -250,18 +323,8 @@ fn arguments_of(function: &Function, words: &Words, launch: &[u64; 6]) -> *const
 }
 
 /// Gives what CUPTI would tell the callback at a call's entry.
-///
-/// # Safety
-/// `arguments` must be those of this function.
 #[inline(always)]
-unsafe fn describe_call(cuda: &Cuda, function: &Function, arguments: *const u64, correlation: u32) -> CallbackData {
-    let _errno = os::KeptErrno::new();
-    let context = cuda.current_context().unwrap_or(0);
-    let symbol = match function.kind {
-        // SAFETY: the handle is the one that the program is about to launch.
-        CallKind::Kernel => unsafe { cuda.kernel_name(function.layout.kernel(arguments) as Handle) },
-        _ => ptr::null(),
-    };
+fn call_data(context: Handle, arguments: *const u64, symbol: *const c_char, correlation: u32) -> CallbackData {
     // The top bit keeps a context's address apart from CUPTI's small ids.
     let context_id = context as u32 | 1 << 31;
     CallbackData {

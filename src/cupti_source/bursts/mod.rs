@@ -29,9 +29,13 @@ static BURSTS: OnceLock<Bursts> = OnceLock::new();
 
 pub const ENTRY_POINTS: EntryPoints = EntryPoints { callback: hooked::on_callback, ..callbacks::ENTRY_POINTS };
 
+/// The fields are in this order so that those which a counted launch uses lie together.
+#[repr(C, align(64))]
 pub struct Bursts {
-    turnstile: Turnstile,
     session: &'static CuptiSession,
+    /// The count of calls for which a hook has made the callbacks.
+    hooked_calls: AtomicU32,
+    turnstile: Turnstile,
     hooks: Hooks,
     /// The context of the latest launch.
     last_context: AtomicUsize,
@@ -93,6 +97,7 @@ impl Bursts {
         let bursts = BURSTS.get_or_init(|| Self {
             turnstile: Turnstile::default(),
             session,
+            hooked_calls: AtomicU32::new(0),
             hooks,
             last_context: AtomicUsize::new(0),
             last_correlation: AtomicU32::new(0),

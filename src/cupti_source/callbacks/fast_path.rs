@@ -51,16 +51,6 @@ impl LaunchFunction {
 }
 
 impl CuptiSession {
-    /// Returns false if the callback is left to `calls`.
-    ///
-    /// # Safety
-    /// The arguments must be those of the running callback.
-    #[inline(always)]
-    pub(super) unsafe fn try_fast_path(&self, callback: Callback, data: *const c_void) -> bool {
-        // SAFETY: this is the caller's promise.
-        health::catch(|| unsafe { self.count_launch(callback, data) }).unwrap_or(true)
-    }
-
     /// Whether a launch is known to be the driver's inside a runtime launch on the fast path, and so adds nothing.
     #[inline(always)]
     pub(super) fn is_inside_fast_launch(&self, callback: Callback, data: &CallbackData) -> bool {
@@ -90,8 +80,13 @@ impl CuptiSession {
         });
     }
 
+    /// Returns false if the callback is left to `calls`. Each caller guards this against panics with a closure of its own,
+    /// since a shared one would not be inlined.
+    ///
+    /// # Safety
+    /// The arguments must be those of the running callback. Its symbol is only a key, and is never read.
     #[inline(always)]
-    unsafe fn count_launch(&self, callback: Callback, data: *const c_void) -> bool {
+    pub(super) unsafe fn count_launch(&self, callback: Callback, data: *const c_void) -> bool {
         let known = self.fast_path.functions.get(callback.function_id().0).map(LaunchFunction);
         let Some(function) = known.or_else(|| self.learn_function(callback)) else { return false };
         // SAFETY: the catalog has only API calls, and this is their kind of data.

@@ -55,7 +55,7 @@ pub unsafe extern "C" fn on_callback(session: *mut c_void, domain: u32, id: u32,
     // SAFETY: the session is what we subscribed with, and the rest is passed on from CUPTI.
     unsafe {
         let session = &*session.cast::<CuptiSession>();
-        if !session.try_fast_path(Callback { domain, id }, data) {
+        if health::catch(|| session.count_launch(Callback { domain, id }, data)) == Some(false) {
             leave_fast_path(session, domain, id, data);
         }
     }
@@ -69,10 +69,22 @@ pub unsafe fn on_own_callback(session: &CuptiSession, domain: u32, id: u32, data
     let callback = Callback { domain, id };
     // SAFETY: this is the caller's promise.
     unsafe {
-        if !session.try_fast_path(callback, std::ptr::from_ref(data).cast()) && health::get() != Health::Forked {
+        let is_counted = health::catch(|| session.count_launch(callback, std::ptr::from_ref(data).cast()));
+        if is_counted == Some(false) && health::get() != Health::Forked {
             health::contain(|| session.on_call(callback, data));
         }
     }
+}
+
+/// Offers one end of a launch of the driver's to the fast path alone. Returns false if that did not take it.
+///
+/// # Safety
+/// `data` must be what CUPTI would have passed, but for its site, and its symbol may be the kernel's handle.
+#[inline(always)]
+pub unsafe fn try_fast_path<const SITE: u32>(session: &CuptiSession, id: u32, data: &CallbackData) -> bool {
+    let (callback, data) = (Callback { domain: abi::CB_DOMAIN_DRIVER_API, id }, CallbackData { site: SITE, ..*data });
+    // SAFETY: this is the caller's promise.
+    health::catch(|| unsafe { session.count_launch(callback, (&raw const data).cast()) }) != Some(false)
 }
 
 /// This step has the compiler lay the fast path out straight, without also making `take_callback` small and slow.
