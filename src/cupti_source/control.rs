@@ -40,7 +40,6 @@ pub struct Tick {
     pub mark: Watermark,
     /// These are probes, graph launches that were timed whole, changes in device memory, and records that CUPTI lost.
     pub events: Vec<Event>,
-    pub are_buffers_piling_up: bool,
     /// When CUPTI was given the newest of the buffers that it holds.
     pub newest_buffer: Time,
     /// The number of the latest flush that the program had asked for.
@@ -284,14 +283,7 @@ impl Control {
             session.memory.report_changes(&mut self.events);
         }
         let events = std::mem::take(&mut self.events);
-        Tick {
-            mark: Watermark { now, settled },
-            events,
-            are_buffers_piling_up: self.pile_up.is_growing,
-            newest_buffer: self.pile_up.newest,
-            flush: number,
-            is_last,
-        }
+        Tick { mark: Watermark { now, settled }, events, newest_buffer: self.pile_up.newest, flush: number, is_last }
     }
 
     /// Has CUPTI return our buffers, and gives the time before which every call has had all its records.

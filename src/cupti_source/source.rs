@@ -122,7 +122,6 @@ impl Attachment {
             timed_kernels: NameSet::default(),
             silence: Silence::default(),
             silent_threads: Silences::new(),
-            are_buffers_piling_up: false,
             suspected_at: None,
             sleep: BUSY_SLEEP,
             flush: 0,
@@ -173,7 +172,6 @@ pub struct Source {
     silence: Silence,
     /// This is `None` unless lines of Python are wanted and can be read.
     silent_threads: Option<Silences>,
-    are_buffers_piling_up: bool,
     suspected_at: Option<Instant>,
     sleep: Duration,
     flush: u64,
@@ -185,7 +183,6 @@ impl Source {
         let mut tick = self.ticks.recv_timeout(self.sleep);
         if let Ok(tick) = &mut tick {
             self.decoded.append(&mut tick.events);
-            self.are_buffers_piling_up = tick.are_buffers_piling_up;
             self.silence.note_latest_buffer(tick.newest_buffer);
         }
         self.sleep = IDLE_SLEEP;
@@ -342,7 +339,7 @@ impl Source {
 
     #[inline]
     fn watch_for_silence(&mut self, event: &Event) {
-        if self.silence.is_shown_by(event, self.are_buffers_piling_up) {
+        if self.silence.is_shown_by(event) {
             log::warn(
                 "kernels are launched but CUPTI gives us no records of them, so they are counted and not timed. \
                  Another profiler in the process has probably taken CUPTI's buffers: run without it",

@@ -27,8 +27,6 @@ pub struct PileUp {
     retry_at: Time,
     /// When CUPTI was given the newest buffer that it holds.
     pub newest: Time,
-    /// CUPTI goes on taking buffers behind one that it keeps. It would not if another tool had registered its own.
-    pub is_growing: bool,
 }
 
 impl PileUp {
@@ -39,8 +37,8 @@ impl PileUp {
             self.since = now;
         }
         self.newest = outstanding.newest;
-        self.is_growing = self.since + PATIENCE < outstanding.newest && now < outstanding.newest + QUIET;
-        let is_due = self.is_growing && (outstanding.bytes >= MAX_BYTES || is_crowded) && self.retry_at <= now;
+        let is_growing = self.since + PATIENCE < outstanding.newest && now < outstanding.newest + QUIET;
+        let is_due = is_growing && (outstanding.bytes >= MAX_BYTES || is_crowded) && self.retry_at <= now;
         if is_due {
             self.retry_at = now + RETRY_AFTER;
         }

@@ -36,7 +36,7 @@ impl Silence {
 
     /// Gives true once, at the event that shows the records to have stopped.
     #[inline]
-    pub fn is_shown_by(&mut self, event: &Event, are_buffers_piling_up: bool) -> bool {
+    pub fn is_shown_by(&mut self, event: &Event) -> bool {
         match event {
             Event::Call(call) if call.kind == CallKind::Kernel && call.ran_work() && call.recorded.is_whole() => {
                 self.launches += 1;
@@ -51,8 +51,8 @@ impl Silence {
             Event::Watermark(mark) => {
                 let is_overdue = self.launches >= UNSETTLED_LAUNCHES && self.since + UNSETTLED_TIME < mark.now;
                 let takes_buffers = self.milestones.iter().any(|&time| time <= self.latest_buffer);
-                let is_silent = (self.launches >= SETTLED_LAUNCHES && self.since < mark.settled)
-                    || (is_overdue && !are_buffers_piling_up && !takes_buffers);
+                let is_silent =
+                    (self.launches >= SETTLED_LAUNCHES && self.since < mark.settled) || (is_overdue && !takes_buffers);
                 return is_silent && !std::mem::replace(&mut self.was_noticed, true);
             }
             _ => {}
@@ -69,18 +69,18 @@ mod tests {
     /// Makes 10,000 recorded launches behind a watermark that is held, and then waits.
     fn is_silent(launches_a_buffer: i64) -> bool {
         let mut silence = Silence::default();
-        silence.is_shown_by(&Event::State { time: Time(0), state: SourceState::Tracing }, false);
+        silence.is_shown_by(&Event::State { time: Time(0), state: SourceState::Tracing });
         for launch in 0..10_000 {
             silence.note_latest_buffer(Time(launch - launch % launches_a_buffer));
             let call =
                 Call { kind: CallKind::Kernel, end: Time(launch + 1), recorded: Recorded::Always, ..Call::default() };
-            silence.is_shown_by(&Event::Call(call), false);
+            silence.is_shown_by(&Event::Call(call));
         }
-        silence.is_shown_by(&Event::Watermark(Watermark { settled: Time(0), now: Time(0) + 2 * UNSETTLED_TIME }), false)
+        silence.is_shown_by(&Event::Watermark(Watermark { settled: Time(0), now: Time(0) + 2 * UNSETTLED_TIME }))
     }
 
     #[test]
-    fn launches_that_took_buffers_are_not_silent_when_the_pile_stops_growing() {
+    fn launches_that_took_buffers_are_not_silent() {
         assert_eq!([is_silent(4000), is_silent(1_000_000)], [false, true]);
     }
 }
