@@ -237,8 +237,8 @@ metrics! {
     LAUNCHES_METRIC = "cupti_otel.launches", Counter, "{launch}", [BASIS], "Kernels run, by how they are known";
     COVERAGE_METRIC = "cupti_otel.coverage", Gauge, "1", [], "The share of the latest kernels that were measured";
     OVERHEAD_METRIC = "cupti_otel.overhead", Gauge, "1", [COST], "Under auto, the estimated cost as a share of the program's latest active time";
-    ATTACHMENT_METRIC = "cupti_otel.attachment", UpDownCounter, "{process}", [ATTACHMENT_STATE], "With `detach`, 1 for CUPTI's present state, and 0 for the others";
-    DETACHMENTS_METRIC = "cupti_otel.detachments", Counter, "{detachment}", [], "With `detach`, how often CUPTI was detached";
+    ATTACHMENT_METRIC = "cupti_otel.attachment", UpDownCounter, "{process}", [ATTACHMENT_STATE], "Unless `detach` is `off`, 1 for CUPTI's present state, and 0 for the others";
+    DETACHMENTS_METRIC = "cupti_otel.detachments", Counter, "{detachment}", [], "How often CUPTI was detached";
     STATUS_METRIC = "cupti_otel.status", UpDownCounter, "{process}", [STATE], "1 for the present state, and 0 for the others";
 }
 

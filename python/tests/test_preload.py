@@ -27,7 +27,7 @@ def volume(tmp_path_factory):
 @pytest.fixture
 def pod(volume):
     return {
-        "LD_PRELOAD": (volume / "ld.so.preload").read_text().strip(),
+        "LD_PRELOAD": ":".join((volume / "ld.so.preload").read_text().splitlines()),
         "CUPTI_OTEL_PYTHONPATH": volume / "python",
         "CUPTI_OTEL_DEFAULT_CUDA_INJECTION64_PATH": volume / "libcupti_otel.so",
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::process_gate;
 use crate::cuda::{self, Cuda, Handle, Idleness};
-use crate::host::epoch::WatchedFlag;
+use crate::host::epoch::{self, WatchedFlag};
 use crate::host::os;
 use crate::host::sync::lock;
 
@@ -76,6 +76,8 @@ impl Contexts {
             captures.retain(|capture| !capture.is_on(stream));
             captures.push(Capture { context, stream, thread: os::thread_id(), began: Instant::now() });
         });
+        // The fast path cannot tell a launch that is captured.
+        epoch::advance();
     }
 
     /// `code` is what `cuStreamEndCapture` returned.

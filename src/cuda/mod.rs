@@ -15,7 +15,7 @@ use std::ffi::c_void;
 use std::path::Path;
 
 use self::graphs::{CopyNode, KernelNode, MemsetNode};
-pub use self::queries::Idleness;
+pub use self::queries::{CurrentContext, Idleness};
 use crate::host::loader::{open, symbol};
 
 /// A context, stream, event, graph, node or pool. We never look behind one, so it is a number, which threads can share.

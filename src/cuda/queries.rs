@@ -26,6 +26,26 @@ pub enum Idleness {
     Busy,
 }
 
+/// The one question that a counted launch asks, for a caller that keeps it beside its own data. No hook or callback
+/// of ours sees it, so it is not marked as our own call.
+#[derive(Clone, Copy)]
+pub struct CurrentContext(unsafe extern "C" fn(*mut Handle) -> u32);
+
+impl CurrentContext {
+    pub fn new(cuda: &Cuda) -> Self {
+        Self(cuda.cuCtxGetCurrent)
+    }
+
+    /// Gives zero if the thread has none.
+    #[inline(always)]
+    pub fn ask(self) -> Handle {
+        let mut context = 0;
+        // SAFETY: the call writes one handle.
+        unsafe { self.0(&mut context) };
+        context
+    }
+}
+
 impl Cuda {
     pub fn current_context(&self) -> Option<Handle> {
         // SAFETY: the call writes one handle.

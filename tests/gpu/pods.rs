@@ -22,7 +22,7 @@ fn the_driver_sees_the_preloaded_defaults_and_sigterm_leaves_whole_counts() {
     succeed(&mut command(&[&built("cupti-otel"), "install", &volume]));
     let mut program = command(&["python", "-c", PROGRAM]);
     program.envs([
-        ("LD_PRELOAD", format!("{volume}/libcupti_otel_preload.so")),
+        ("LD_PRELOAD", format!("{volume}/libcupti_otel_preload.so:{volume}/libcupti_otel_hooks.so")),
         ("CUPTI_OTEL_PYTHONPATH", format!("{volume}/python")),
         ("CUPTI_OTEL_DEFAULT_CUDA_INJECTION64_PATH", format!("{volume}/libcupti_otel.so")),
         ("CUPTI_OTEL_DEFAULT_CUPTI_OTEL_ENDPOINT", receiver.url()),

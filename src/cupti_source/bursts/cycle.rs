@@ -126,6 +126,7 @@ impl Cycle {
             self.report(awaited_since.or(Some(start)), AttachmentState::Detached);
             return Ok(());
         }
+        self.bursts.is_detached.store(false, Relaxed);
         session.attach_again(ENTRY_POINTS)?;
         self.records = session.switch.state();
         (self.register_early_exit)();
@@ -200,6 +201,7 @@ impl Cycle {
             _ => Phase::Attached,
         };
         self.changes += 1;
+        self.bursts.is_detached.store(phase == Phase::Detached, Relaxed);
         if let Some(sampler) = &self.bursts.session.launch_sampler {
             sampler.begin_phase(phase, end);
         }

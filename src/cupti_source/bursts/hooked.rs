@@ -123,16 +123,17 @@ impl Bursts {
         let purpose = hook.note.load(Relaxed) as u8;
         let is_configured = purpose == Purpose::ConfiguredLaunch as u8;
         let session = self.session;
-        if !(is_configured || purpose == Purpose::Launch as u8) || !session.switch.is_detached() {
+        if !(is_configured || purpose == Purpose::Launch as u8) || !self.is_detached.load(Relaxed) {
             return None;
         }
         let _in_flight = self.turnstile.pass();
-        if !session.switch.is_detached() || session.contexts.is_any_stream_capturing() {
+        // CUPTI may have come back while the call was held.
+        if !self.is_detached.load(Relaxed) {
             return None;
         }
         let (launch, id) = (arguments::of_launch(words), callback_id(hook));
         let (arguments, kernel) = if is_configured { (words.as_ptr(), words[1]) } else { (launch.as_ptr(), words[0]) };
-        let context = session.cuda?.current_context()?;
+        let context = self.current_context?.ask();
         let entry = call_data(context, arguments, kernel as *const c_char, self.next_correlation());
         // SAFETY: the data is what CUPTI would pass, and the fast path knows a kernel by its handle too.
         unsafe {

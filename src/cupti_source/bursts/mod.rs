@@ -17,7 +17,7 @@ use super::callbacks;
 use super::ffi::error::SourceError;
 use super::quirks::{Quirk, Release};
 use super::session::{CuptiSession, EntryPoints};
-use crate::cuda::Cuda;
+use crate::cuda::{Cuda, CurrentContext};
 use crate::driver_source::checkpoints;
 use crate::driver_source::hooks::Hooks;
 use crate::driver_source::turnstile::Turnstile;
@@ -35,6 +35,9 @@ pub struct Bursts {
     session: &'static CuptiSession,
     /// The count of calls for which a hook has made the callbacks.
     hooked_calls: AtomicU32,
+    /// These two repeat what the session has on other pages, which a framework leaves cold between launches.
+    is_detached: AtomicBool,
+    current_context: Option<CurrentContext>,
     turnstile: Turnstile,
     hooks: Hooks,
     /// The context of the latest launch.
@@ -98,6 +101,8 @@ impl Bursts {
             turnstile: Turnstile::default(),
             session,
             hooked_calls: AtomicU32::new(0),
+            is_detached: AtomicBool::new(false),
+            current_context: session.cuda.map(CurrentContext::new),
             hooks,
             last_context: AtomicUsize::new(0),
             last_correlation: AtomicU32::new(0),

@@ -62,7 +62,7 @@ impl CuptiSession {
         let epoch = epoch::now();
         let is_unchanged = records == self.switch.state();
         let is_ours_alone = health::get() == Health::Well && !self.profiler.subscriptions.has_client();
-        if !(is_unchanged && is_ours_alone && pause::is_collecting()) {
+        if !(is_unchanged && is_ours_alone && pause::is_collecting()) || self.contexts.is_any_stream_capturing() {
             return;
         }
         let Call { thread, device, parent, step, .. } = *call;

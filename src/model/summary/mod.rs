@@ -98,7 +98,7 @@ pub struct CoverageSummary {
     /// Even the number of these launches is an estimate.
     pub estimated: u64,
     pub costs: Overhead,
-    /// This is `None` unless `detach` is on.
+    /// This is `None` if `detach` is off.
     #[serde(default)]
     pub attachment: Option<AttachmentState>,
     #[serde(default)]

@@ -147,6 +147,19 @@ SCENARIO(new_work_while_detached) {
   step_until_detached();
 }
 
+SCENARIO(unusual_launches_while_detached) {
+  enum { TOO_MANY_THREADS = 2048 };
+  Stream *stream;
+  plain = stand_in_kernel("plain", MICROSECOND);
+  OK(cudaStreamCreate(&stream) || stand_in_launch(plain));
+  step_until_detached();
+  for (int round = 0; round < 20; round++) {
+    OK(cuLaunchKernel(plain, 1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL));
+    OK(cuLaunchKernel(plain, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL));
+    REQUIRE(cuLaunchKernel(plain, 1, 1, 1, TOO_MANY_THREADS, 1, 1, 0, stream, NULL, NULL) == INVALID_VALUE);
+  }
+}
+
 SCENARIO(fault_while_detached) {
   step_until_detached();
   stand_in_fault();
@@ -204,6 +217,8 @@ static void wait_long_or_capture(int number) {
     return;
   }
   usleep(200000);
+  /* These take the fast path, which must leave the captured launches of the same kernel alone. */
+  for (int count = 0; count < 10; count++) OK(cudaLaunchKernel(node, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
   Graph *graph = new_graph(stream);
   for (int count = 0; count < 5; count++) OK(cudaGraphLaunch(graph, stream));
   sleep(2);
@@ -214,6 +229,7 @@ static void wait_long_or_capture(int number) {
 
 SCENARIO(capture_beside_a_long_wait) {
   node = stand_in_kernel("node", MICROSECOND);
+  OK(stand_in_launch(node));
   step_until_detached();
   on_threads(2, wait_long_or_capture);
 }

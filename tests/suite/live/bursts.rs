@@ -84,7 +84,7 @@ fn cupti_goes_only_when_a_capture_has_ended() {
 #[test]
 fn a_graph_that_is_made_while_cupti_cannot_come_back_is_still_counted() {
     let launches = hooked("capture_beside_a_long_wait").trace().metrics.by("gpu.kernel.launches", "gpu.kernel.name");
-    assert_eq!([launches["slow"], launches["node"]], [1.0, 18.0]);
+    assert_eq!([launches["slow"], launches["node"]], [1.0, 11.0 + 18.0]);
 }
 
 #[test]
@@ -162,6 +162,13 @@ fn a_child_that_is_linked_to_musl_keeps_its_dlsym() {
     .unwrap();
     succeed(Command::new("musl-gcc").arg(source).arg("-o").arg(&program));
     succeed(Command::new(program).env("LD_PRELOAD", hooks()));
+}
+
+#[test]
+fn a_launch_that_fails_or_changes_stream_on_the_hooks_fast_path_is_told_as_it_was() {
+    let outcome = hooked("unusual_launches_while_detached").trace();
+    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["plain"], 1.0 + 2.0 * 20.0);
+    assert_eq!(outcome.summary().failed_calls.iter().map(|(_, times)| times).sum::<u64>(), 20);
 }
 
 #[test]

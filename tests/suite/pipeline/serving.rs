@@ -297,7 +297,7 @@ fn what_is_slow_in_a_warm_up_range_is_no_outlier() {
 
 #[test]
 fn our_own_stall_is_not_passed_on_to_the_turns_of_later_steps() {
-    let mut engine = Engine::new(Program::default());
+    let mut engine = Engine::new(Program::auto());
     engine.decode(&[1, 2], 100);
     let program = &mut engine.server.program;
     let (start, end) = (program.now, program.now + millis(15));
