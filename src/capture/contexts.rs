@@ -59,6 +59,10 @@ impl Contexts {
         self.change_captures(|captures| captures.retain(|capture| capture.context != context));
     }
 
+    pub fn all(&self) -> Vec<Handle> {
+        lock(&self.live).clone()
+    }
+
     /// Whether a stream may belong to another context than the current one.
     #[inline]
     pub fn are_several(&self) -> bool {
@@ -122,7 +126,7 @@ impl Contexts {
             return Idleness::Busy;
         }
         let Some(_handles) = process_gate::hold_handles() else { return Idleness::Busy };
-        let mut all = lock(&self.live).clone();
+        let mut all = self.all();
         // The current context may be from before we were attached.
         all.extend(cuda.current_context().filter(|current| !all.contains(current)));
         let deadline = Instant::now() + IDLE_TIMEOUT;

@@ -24,6 +24,7 @@ struct Entry {
     graph: Graph,
     /// The graph has not been launched since it was instantiated or changed.
     is_new: bool,
+    was_changed: bool,
     /// The graph may hold a kernel that has never run, which PC sampling must be on for.
     may_hold_new_kernel: bool,
     need: Need,
@@ -40,6 +41,7 @@ impl Entry {
         Self {
             graph: Graph { number: 0, replaces: 0, nodes: shape.nodes, is_dynamic: shape.has_conditional_node },
             is_new: true,
+            was_changed: false,
             may_hold_new_kernel: false,
             need: Need::Always,
             listed: None,
@@ -128,8 +130,7 @@ impl Graphs {
 
     pub fn changed(&self, executable: Handle) {
         if let Some(entry) = lock(&self.table).entries.get_mut(&executable) {
-            entry.is_new = true;
-            entry.listed = None;
+            (entry.is_new, entry.was_changed) = (true, true);
             // With any other need, the next launch is recorded anyway.
             if entry.need == Need::None {
                 entry.need = Need::IfAffordable;
@@ -174,6 +175,8 @@ impl Graphs {
         if let Some(nodes) = entry.listed.take() {
             EventQueue::get().post(Event::GraphNodes { number: entry.graph.number, nodes });
             entry.need = Need::IfAffordable;
+            // The list is from before the change. As that of an earlier version, it makes later counts estimates.
+            entry.is_new = entry.was_changed;
         }
         entry.need
     }

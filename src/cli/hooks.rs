@@ -17,6 +17,14 @@ pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcupti_ot
 /// The hooks are partly in assembly.
 pub const EXIST: bool = cfg!(target_arch = "x86_64");
 
+/// A program that is linked to AddressSanitizer would otherwise refuse to start behind any preloaded library.
+pub const ASAN_OPTION: &str = "verify_asan_link_order=0";
+
+/// Whether `LD_PRELOAD` can name this path.
+pub fn can_preload(path: &Path) -> bool {
+    !path.to_string_lossy().contains([' ', ':', '$'])
+}
+
 /// Has the command start with the hooks, behind whatever the user preloads.
 pub fn preload(command: &mut Command, environment: &Environment) -> io::Result<()> {
     // If this process has them, as in a pod or under another `run`, so will its child.
@@ -24,9 +32,7 @@ pub fn preload(command: &mut Command, environment: &Environment) -> io::Result<(
         return Ok(());
     }
     command.env("LD_PRELOAD", joined(environment.get_os("LD_PRELOAD"), Some(provide()?.as_os_str())));
-    // A program that is linked to AddressSanitizer would otherwise refuse to start behind any preloaded library.
-    let link_order = OsStr::new("verify_asan_link_order=0");
-    command.env("ASAN_OPTIONS", joined(Some(link_order), environment.get_os("ASAN_OPTIONS")));
+    command.env("ASAN_OPTIONS", joined(Some(OsStr::new(ASAN_OPTION)), environment.get_os("ASAN_OPTIONS")));
     Ok(())
 }
 
@@ -45,7 +51,7 @@ fn provide_in(place: &Path) -> io::Result<PathBuf> {
     let version = foldhash::quality::FixedState::default().hash_one(LIBRARY);
     let folder = std::path::absolute(own_folder_in(place)?)?.join(format!("hooks-{version:016x}"));
     let path = folder.join(FILE_NAME);
-    if path.to_string_lossy().contains([' ', ':', '$']) {
+    if !can_preload(&path) {
         return Err(io::Error::other(format!("LD_PRELOAD cannot name {}", path.display())));
     }
     if !path.exists() {

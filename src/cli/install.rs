@@ -60,8 +60,8 @@ fn exports(folder: &Path) -> String {
          export {NVTX_VARIABLE}={library}\n\
          export {path}={modules}\"${{{path}:+:${path}}}\"\n"
     );
-    // `LD_PRELOAD` cannot name a path with a space in it.
-    if wants_hooks() && !folder.to_string_lossy().contains(' ') {
+    if wants_hooks() && hooks::can_preload(folder) {
+        exports += &format!("export ASAN_OPTIONS={}\"${{ASAN_OPTIONS:+:$ASAN_OPTIONS}}\"\n", hooks::ASAN_OPTION);
         exports += &format!("export LD_PRELOAD=\"${{LD_PRELOAD:+$LD_PRELOAD:}}\"{}\n", quoted(hooks::FILE_NAME));
     }
     exports

@@ -79,9 +79,11 @@ functions! {
     cuDeviceGetGraphMemAttribute(i32, u32, *mut u64);
     cuMemPoolGetAttribute(Handle, u32, *mut u64);
     cuCtxGetDevice(*mut u32);
+    cuDevicePrimaryCtxGetState(u32, *mut u32, *mut u32);
     // The drivers for CUDA 12.5 and later have all of these.
     [optional]
     cuCtxRecordEvent(Handle, Handle);
+    cuCtxFromGreenCtx(*mut Handle, Handle);
     cuFuncGetName(*mut usize, Handle);
     cuKernelGetName(*mut usize, Handle);
 }

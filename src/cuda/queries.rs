@@ -88,6 +88,21 @@ impl Cuda {
         unsafe { self.in_context(context, || query(|device| (self.cuCtxGetDevice)(device)).ok())? }
     }
 
+    pub fn has_primary_context(&self, device: u32) -> bool {
+        // SAFETY: the call writes two integers.
+        query(|is_active| unsafe { (self.cuDevicePrimaryCtxGetState)(device, &mut 0, is_active) }) == Ok(1)
+    }
+
+    /// Gives the ordinary context that stands for a green one.
+    ///
+    /// # Safety
+    /// The handle must be one that the program passes to the driver as a green context.
+    pub unsafe fn context_of_green(&self, green: Handle) -> Option<Handle> {
+        let convert = self.cuCtxFromGreenCtx?;
+        // SAFETY: the call writes one handle.
+        query(|context| unsafe { convert(context, green) }).ok()
+    }
+
     /// Does `work` with this context current. Gives `None`, with the work not done, if it cannot be made so.
     ///
     /// # Safety

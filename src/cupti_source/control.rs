@@ -34,6 +34,8 @@ const LONG_WAIT: Duration = Duration::from_millis(20);
 const MAX_FAILED_FLUSHES: u32 = 5;
 /// This is longer than a try at ending the session takes, unless it is stuck inside CUPTI.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
+/// CUPTI must not be torn down while it is being attached, which has taken over 3 s on a crowded GPU.
+const EXIT_TIMEOUT_FOR_CYCLE: Duration = Duration::from_secs(10);
 
 /// What one flush has established.
 pub struct Tick {
@@ -53,15 +55,17 @@ pub struct ControlFlags {
     /// The pipeline will soon have to let calls go without their records.
     pub is_pipeline_crowded: AtomicBool,
     is_exiting: AtomicBool,
-    /// The control thread is attaching or detaching CUPTI, or trying to end the session.
-    is_changing: AtomicBool,
+    /// The control thread is attaching or detaching CUPTI.
+    is_cycling: AtomicBool,
+    is_trying_to_end: AtomicBool,
 }
 
 impl ControlFlags {
     /// Stops the bursts, and the tries at ending the session, since the driver is about to be torn down.
     pub fn stop_trying_to_end(&self) {
         self.is_exiting.store(true, SeqCst);
-        wait_until(EXIT_TIMEOUT, || !self.is_changing.load(SeqCst));
+        wait_until(EXIT_TIMEOUT_FOR_CYCLE, || !self.is_cycling.load(SeqCst));
+        wait_until(EXIT_TIMEOUT, || !self.is_trying_to_end.load(SeqCst));
     }
 }
 
@@ -213,12 +217,12 @@ impl Control {
 
     fn follow_cycle(&mut self) -> Result<(), SourceError> {
         let Some(cycle) = &mut self.cycle else { return Ok(()) };
-        self.flags.is_changing.store(true, SeqCst);
+        self.flags.is_cycling.store(true, SeqCst);
         if self.flags.is_exiting.load(SeqCst) || health::get() != Health::Well {
             cycle.bursts.claims.close();
         }
         let result = cycle.follow_claims();
-        self.flags.is_changing.store(false, SeqCst);
+        self.flags.is_cycling.store(false, SeqCst);
         result
     }
 
@@ -250,7 +254,7 @@ impl Control {
 
     fn try_to_finish_ending(&mut self) {
         let Link::Ending(session) = self.link else { return };
-        self.flags.is_changing.store(true, SeqCst);
+        self.flags.is_trying_to_end.store(true, SeqCst);
         if health::get() == Health::CuptiFailed || self.flags.is_exiting.load(SeqCst) || {
             self.ask_driver(session);
             session.try_finish_ending()
@@ -259,7 +263,7 @@ impl Control {
             self.cycle.take().inspect(|cycle| cycle.bursts.stop());
             requests::set_has_control_thread(false);
         }
-        self.flags.is_changing.store(false, SeqCst);
+        self.flags.is_trying_to_end.store(false, SeqCst);
     }
 
     fn flush(&mut self, number: u64, is_last: bool) -> Tick {

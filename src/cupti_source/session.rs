@@ -181,6 +181,9 @@ impl CuptiSession {
     /// Starts with CUPTI detached, and never calls it. A profiler in the program has it to itself.
     pub fn start_without_cupti(&self, collect: bool) -> Result<(), SourceError> {
         self.switch.set_detached(true);
+        if let Some(sampler) = &self.launch_sampler {
+            sampler.do_without_records();
+        }
         self.set_collecting(collect)
     }
 

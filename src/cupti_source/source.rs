@@ -202,6 +202,9 @@ impl Source {
                 sampler.forget_suspects();
             }
             sampler.consult(controller, session.switch.take_costs());
+            if sampler.time_kernels_again() {
+                session.fast_path.kernels.clear();
+            }
             if let Some(bursts) = bursts {
                 let wants_cupti = controller.wants_cupti() || sampler.needs_cupti_for_layers(Time::now());
                 bursts.claims.set_budget(controller.changes_heard(), wants_cupti);

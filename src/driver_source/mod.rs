@@ -7,6 +7,7 @@
 
 pub mod arguments;
 pub mod checkpoints;
+pub mod context_ends;
 pub mod hooks;
 pub mod instantiation;
 pub mod purpose;

@@ -59,6 +59,8 @@ struct Choosing {
     /// What `skips_left` began at.
     skips_granted: i64,
     is_detached: bool,
+    /// CUPTI will never be attached, so being timed by CUDA events counts as being recorded, for a while.
+    has_only_events: bool,
     /// A training step was to have layers while CUPTI was detached, so the first in the next burst gets them.
     has_put_off_layers: bool,
 }
@@ -107,6 +109,7 @@ impl LaunchSampler {
                 layers,
                 skips_granted: 0,
                 is_detached: false,
+                has_only_events: false,
                 has_put_off_layers: false,
             }),
             charged: AtomicU64::new(0),
@@ -131,6 +134,19 @@ impl LaunchSampler {
         if phase == Phase::Burst && std::mem::take(&mut choosing.has_put_off_layers) {
             self.layers_awaited_until.store((now + LAYERS_TIMEOUT).0, Relaxed);
         }
+    }
+
+    pub fn do_without_records(&self) {
+        lock(&self.choosing).has_only_events = true;
+    }
+
+    /// With no records, has each kernel timed once more whenever the credit has refilled. Returns true if it did that.
+    pub fn time_kernels_again(&self) -> bool {
+        let is_due = self.try_choosing().is_some_and(|it| it.has_only_events && it.policy.has_ample_credit());
+        if is_due {
+            self.recorded_kernels.clear();
+        }
+        is_due
     }
 
     /// Tells the controller the costs that events do not show, and takes its new plan. The worker calls this.
@@ -261,7 +277,7 @@ impl LaunchSampler {
         let need = if need != Need::Always && self.has_layers.load(Relaxed) { Need::ForLayers } else { need };
         let offer = Offer { nodes, request, starts_step, need };
         if choosing.is_detached {
-            return Decision { changes_scope, ..self.decide_while_detached(&mut choosing, offer) };
+            return Decision { changes_scope, ..self.decide_while_detached(&mut choosing, launching, offer) };
         }
         let choice = choosing.policy.choose(offer);
         if choice == Choice::Skip {
@@ -273,13 +289,21 @@ impl LaunchSampler {
 
     /// There are no records to be had. A launch that needs one is timed by CUDA events, if that can be afforded.
     #[inline(never)]
-    fn decide_while_detached(&self, choosing: &mut Choosing, offer: Offer) -> Decision {
+    fn decide_while_detached(&self, choosing: &mut Choosing, launching: Launching, offer: Offer) -> Decision {
         if offer.need == Need::IfAffordable {
             self.wants_burst.store(true, Relaxed);
         }
         self.skips_left.store(i64::MAX, Relaxed);
         let is_timed_whole = choosing.policy.pays_for_events(offer.need)
             || (offer.nodes.is_some() && choosing.policy.times_graph_launch());
+        // The rest of the credit is kept for kernels that have not had their turn.
+        if let Launching::Kernel(name) = launching
+            && is_timed_whole
+            && choosing.has_only_events
+            && !choosing.policy.has_ample_credit()
+        {
+            self.note_recorded(name);
+        }
         Decision { is_timed_whole, ..Decision::SKIP }
     }
 
@@ -377,6 +401,23 @@ mod tests {
             sampler.end_layers();
             assert!((0..100).any(|_| choose(&sampler) == Choice::Skip));
         }
+    }
+
+    #[test]
+    fn with_no_records_a_common_kernel_leaves_credit_for_a_rare_one_and_has_its_turn_again() {
+        let sampler = LaunchSampler::new(0.02, &Environment::default());
+        let grant = |extras_allowed| {
+            let plan = Plan { largest_request: 600_000, extras_allowed, ..Plan::EVERYTHING };
+            sampler.try_choosing().unwrap().policy.adopt(plan);
+            sampler.time_kernels_again()
+        };
+        let is_timed = |kernel| sampler.decide(Launching::Kernel(kernel), None, StepId::NONE).is_timed_whole;
+        sampler.do_without_records();
+        sampler.begin_phase(Phase::Detached, Time(0));
+        grant(0);
+        assert_eq!((0..1000).filter(|_| is_timed(KERNEL)).count(), 50);
+        assert!(sampler.may_skip(KERNEL) && is_timed(NameId(71)) && !grant(0));
+        assert!(grant(60_000) && is_timed(KERNEL));
     }
 
     #[test]

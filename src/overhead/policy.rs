@@ -206,6 +206,11 @@ impl SamplingPolicy {
         true
     }
 
+    /// Whether over half of the credit for extras is left.
+    pub fn has_ample_credit(&self) -> bool {
+        self.extras_credit > (self.plan.largest_request / 2) as i64
+    }
+
     pub fn take_layers_cost(&mut self) -> u64 {
         std::mem::take(&mut self.layers_cost)
     }

@@ -17,6 +17,7 @@ use crate::cupti_source::callbacks;
 use crate::cupti_source::catalog::Function;
 use crate::cupti_source::ffi::abi::{self, CallbackData};
 use crate::cupti_source::quirks::Quirk;
+use crate::driver_source::context_ends::Endangered;
 use crate::driver_source::hooks::{Hook, Words};
 use crate::driver_source::purpose::Purpose;
 use crate::driver_source::this_call::{self, ThisCall};
@@ -72,7 +73,8 @@ impl Bursts {
             if !is_hooked {
                 health::guard(|| self.note_unhooked_call(id));
             }
-            if function.kind.launches_work() && call.site == abi::API_EXIT && call.context != 0 {
+            let is_launched = function.kind.launches_work() && call.site == abi::API_EXIT && call.context != 0;
+            if is_launched && !self.session.contexts.are_several() {
                 // SAFETY: this is passed on from CUPTI.
                 health::guard(|| unsafe { self.note_launch(function, call) });
             }
@@ -86,12 +88,27 @@ impl Bursts {
     /// Learns what will be needed when CUPTI goes.
     #[inline]
     unsafe fn note_launch(&self, function: &Function, call: &CallbackData) {
-        self.note_context(call.context);
+        if self.last_context.load(Relaxed) != call.context {
+            self.last_context.store(call.context, Relaxed);
+            self.check_context(call.context);
+        }
         // SAFETY: this is passed on from the exit callback.
         unsafe { self.session.learn_stream_id(function, call) };
     }
 
-    /// CUPTI does not tell of a context that was made while it was not attached.
+    /// The context may be older than our first subscription, and the GPU cannot be found idle without it. A second one is
+    /// not listed, since CUPTI might not tell of its end either.
+    #[cold]
+    fn check_context(&self, context: Handle) {
+        let known = self.session.contexts.all();
+        if known.is_empty() {
+            self.session.contexts.created(context);
+        } else if !known.contains(&context) {
+            self.claims.add_obstacle(AttachmentState::SeveralContexts);
+        }
+    }
+
+    /// While CUPTI is detached, a context is known only by its calls.
     #[inline(always)]
     fn note_context(&self, context: Handle) {
         if context != 0 && self.last_context.load(Relaxed) != context {
@@ -126,7 +143,9 @@ impl Bursts {
         if !(is_configured || purpose == Purpose::Launch as u8) || !self.is_detached.load(Relaxed) {
             return None;
         }
-        let _in_flight = self.turnstile.pass();
+        // Another library that stands in front of the driver may lead one launch through two hooks.
+        let ThisCall::None = this_call::get() else { return None };
+        let (_in_flight, _entered) = (self.turnstile.pass(), this_call::enter(ThisCall::SeenByHook));
         // CUPTI may have come back while the call was held.
         if !self.is_detached.load(Relaxed) {
             return None;
@@ -188,10 +207,7 @@ impl Bursts {
                         function,
                         words,
                         || self.next_correlation(),
-                        || {
-                            self.make_up_for_resource_callbacks(function, words);
-                            hook.call_driver(words)
-                        },
+                        || self.call_without_resource_callbacks(hook, function, words),
                     ),
                 Some(function) if purpose == Purpose::Instantiate && self.would_leak() => {
                     self.instantiate_without_leak(hook, function, words)
@@ -222,19 +238,36 @@ impl Bursts {
         }
     }
 
-    /// CUPTI cannot always come back for a capture or the end of a context, since another thread may be in the driver.
+    /// Makes a call, and does what CUPTI's resource callbacks would have done. CUPTI cannot always come back for a
+    /// capture or the end of a context.
     #[inline(always)]
-    unsafe fn make_up_for_resource_callbacks(&self, function: &Function, words: &Words) {
-        if function.role == Role::DestroyContext {
-            self.last_context.store(0, Relaxed);
-            health::contain(|| self.session.forget_contexts());
-        } else if self.session.contexts.is_any_stream_capturing() {
-            let launch = arguments::of_launch(words);
-            // SAFETY: these are the arguments of this function.
-            health::contain(|| unsafe {
-                self.session.note_if_captured(function, arguments_of(function, words, &launch))
-            });
+    unsafe fn call_without_resource_callbacks(&self, hook: &Hook, function: &Function, words: &Words) -> u32 {
+        // SAFETY: these are the arguments of this function.
+        unsafe {
+            if function.role == Role::DestroyContext && self.session.switch.is_detached() {
+                return self.end_context(hook, words);
+            }
+            if self.session.contexts.is_any_stream_capturing() {
+                let launch = arguments::of_launch(words);
+                health::contain(|| self.session.note_if_captured(function, arguments_of(function, words, &launch)));
+            }
+            hook.call_driver(words)
         }
+    }
+
+    #[cold]
+    unsafe fn end_context(&self, hook: &Hook, words: &Words) -> u32 {
+        let session = self.session;
+        // SAFETY: this is passed on from the hook.
+        let (endangered, code) = unsafe {
+            let find = || Some(Endangered::by_call(session.cuda?, hook, words, session.contexts.all()));
+            (health::contain(find).flatten(), hook.call_driver(words))
+        };
+        if let Some((endangered, cuda)) = endangered.zip(session.cuda) {
+            self.last_context.store(0, Relaxed);
+            health::contain(|| endangered.ended(cuda, code).into_iter().for_each(|it| session.forget_context(it)));
+        }
+        code
     }
 
     /// A profiler expects its callbacks on the program's own thread, so beside one the leak is left alone.
@@ -281,7 +314,7 @@ impl Bursts {
             };
             let entry = function.is_followed().then(describe);
             if let Some(entry) = &entry {
-                if function.kind.launches_work() {
+                if self.session.switch.is_detached() {
                     self.note_context(entry.context);
                 }
                 callback(entry);

@@ -97,12 +97,7 @@ impl CuptiSession {
                 }
             }
             abi::CBID_RESOURCE_CONTEXT_CREATED => self.contexts.created(data.context),
-            abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING => {
-                self.contexts.destroyed(data.context);
-                self.event_timer.context_destroyed(data.context);
-                self.memory.context_destroyed(data.context);
-                self.forget_streams();
-            }
+            abi::CBID_RESOURCE_CONTEXT_DESTROY_STARTING => self.forget_context(data.context),
             _ => {}
         }
     }
@@ -129,11 +124,10 @@ impl CuptiSession {
         }
     }
 
-    /// Forgets all that belongs to a context, when one may end while CUPTI is not there to tell which.
-    pub fn forget_contexts(&self) {
-        self.contexts.forget_all();
-        self.event_timer.forget_all();
-        self.memory.forget_pools();
+    pub fn forget_context(&self, context: Handle) {
+        self.contexts.destroyed(context);
+        self.event_timer.context_destroyed(context);
+        self.memory.context_destroyed(context);
         self.context_devices.clear();
         self.forget_streams();
         epoch::advance();

@@ -14,7 +14,6 @@ use crate::cupti_source::ffi::library::{Cupti, Functions, Subscription};
 use crate::host::epoch;
 
 const DOMAINS: u32 = 8;
-const API_DOMAINS: [u32; 2] = [abi::CB_DOMAIN_DRIVER_API, abi::CB_DOMAIN_RUNTIME_API];
 
 /// The profiler's callback. It is never freed, since it may still be running when the profiler unsubscribes.
 struct Client {
@@ -112,11 +111,11 @@ impl Subscriptions {
         abi::SUCCESS
     }
 
-    /// Notes what the profiler wants of one callback, and switches it in CUPTI unless we want it ourselves. An API
-    /// function's callback stays on once it is on, because of `Quirk::DisablingCallbackBreaksCalls`.
+    /// Notes what the profiler wants of one callback, and switches it in CUPTI unless we want it ourselves. Because of
+    /// `Quirk::DisablingCallbackBreaksCalls`, only the callback for modules goes off again, since it costs memory.
     fn set_clients(&self, domain: u32, id: u32, on: bool) -> u32 {
         let Some(wanted) = self.wanted(domain, id) else { return abi::ERROR_INVALID_PARAMETER };
-        let is_left_on = !on && API_DOMAINS.contains(&domain);
+        let is_left_on = !on && (domain, id) != (abi::CB_DOMAIN_RESOURCE, abi::CBID_RESOURCE_MODULE_LOADED);
         if wanted.by_client.swap(on, SeqCst) == on || is_left_on || wanted.by_us.load(SeqCst) {
             return abi::SUCCESS;
         }

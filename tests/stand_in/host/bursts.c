@@ -259,6 +259,30 @@ SCENARIO(launches_after_a_graph) {
   if (cupti_otel()) fprintf(stderr, "%lu", (unsigned long)stand_in_leaked_bytes());
 }
 
+int cuDevicePrimaryCtxRelease_v2(int device);
+
+/* Libraries release the primary context all the time, and only a reset ends it here. */
+SCENARIO(context_released_in_a_capture_and_then_reset) {
+  Stream *stream;
+  Graph *graph;
+  void *memory;
+  node = stand_in_kernel("node", MICROSECOND);
+  OK(cudaStreamCreate(&stream) || cudaMalloc(&memory, 64) || cudaStreamBeginCapture(stream, 0));
+  OK(cuDevicePrimaryCtxRelease_v2(0) || cudaLaunchKernel(node, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  OK(cudaStreamEndCapture(stream, &graph));
+  launch("plain", 1);
+  OK(cudaDeviceSynchronize() || cudaDeviceReset() || cudaMalloc(&memory, 8));
+}
+
+SCENARIO(changed_before_its_first_launch) {
+  Stream *stream;
+  node = stand_in_kernel("node", MICROSECOND);
+  OK(cudaStreamCreate(&stream));
+  Graph *graph = new_graph(stream);
+  OK(cuGraphExecUpdate_v2(graph, new_graph(stream), NULL));
+  for (int count = 0; count < 4; count++) OK(cudaGraphLaunch(graph, stream));
+}
+
 SCENARIO(never_attached) {
   Stream *stream;
   node = stand_in_kernel("node", MICROSECOND);

@@ -145,7 +145,7 @@ static void unsubscribe(void **handle) {
   OK(cuptiUnsubscribe(*handle));
 }
 
-/* The next subscriber hears of no call that it did not ask for, and can switch off what the first left on. */
+/* The next subscriber hears of no call that it did not ask for, though what the first enabled stays on. */
 SCENARIO(unsubscribed_during_a_launch) {
   void *handle;
   launch("ours", 1);
@@ -153,7 +153,8 @@ SCENARIO(unsubscribed_during_a_launch) {
   launch("ours", 2);
   OK(cuptiSubscribe(&handle, count_callback, NULL));
   launch("ours", 2);
-  OK(cuptiEnableDomain(0, handle, RUNTIME_DOMAIN) || stand_in_has_runtime_launch_callback());
+  OK(cuptiEnableDomain(0, handle, RUNTIME_DOMAIN));
+  REQUIRE(!cupti_otel() || stand_in_has_runtime_launch_callback());
   printf("%d callbacks\n", callbacks);
 }
 

@@ -53,6 +53,13 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 
 int cuDevicePrimaryCtxRetain(Context **context, int device) { return *context = context_of(device), 0; }
 
+/* The runtime always holds the primary context too, so a release never ends it. */
+int cuDevicePrimaryCtxRelease_v2(int device) { return CALL(DRIVER, cuDevicePrimaryCtxRelease_v2, 0, device); }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
+  return *flags = 0, *is_active = 1, device < DEVICES ? 0 : INVALID_DEVICE;
+}
+
 int cuCtxGetCurrent(Context **context) { return *context = current_context, 0; }
 
 int cuCtxSetCurrent(Context *context) { return current_context = context, 0; }
@@ -228,6 +235,5 @@ int cuProfilerStart(void) { return CALL(DRIVER, cuProfilerStart, 0, 0); }
 
 int cuProfilerStop(void) { return CALL(DRIVER, cuProfilerStop, 0, 0); }
 
-/* cudarc's destructors call these. */
-int cuDevicePrimaryCtxRelease_v2(void) { return 0; }
+/* cudarc's destructors call this. */
 int cuGraphDestroy(void) { return 0; }

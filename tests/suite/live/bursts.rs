@@ -151,6 +151,19 @@ fn detach_always_does_the_same_for_a_checkpoint_from_outside() {
 }
 
 #[test]
+fn with_no_cupti_a_context_is_forgotten_only_when_it_has_ended() {
+    let metrics = hooked("context_released_in_a_capture_and_then_reset").set("detach", "always").trace().metrics;
+    assert_eq!(metrics.by("gpu.kernel.launches", "gpu.kernel.name"), counts(&[("plain", 1.0)]));
+    assert_eq!(metrics.total("gpu.memory.allocated"), 8.0);
+}
+
+#[test]
+fn with_no_cupti_a_graph_that_was_changed_is_counted_as_an_estimate() {
+    let outcome = hooked("changed_before_its_first_launch").set("detach", "always").trace();
+    assert_eq!((outcome.metrics.total("gpu.kernel.launches"), outcome.summary().coverage.estimated), (12.0, 9));
+}
+
+#[test]
 #[ignore = "needs musl-gcc"]
 fn a_child_that_is_linked_to_musl_keeps_its_dlsym() {
     let folder = tempfile::tempdir().unwrap();
@@ -168,7 +181,7 @@ fn a_child_that_is_linked_to_musl_keeps_its_dlsym() {
 fn a_launch_that_fails_or_changes_stream_on_the_hooks_fast_path_is_told_as_it_was() {
     let outcome = hooked("unusual_launches_while_detached").trace();
     assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["plain"], 1.0 + 2.0 * 20.0);
-    assert_eq!(outcome.summary().failed_calls.iter().map(|(_, times)| times).sum::<u64>(), 20);
+    assert_eq!(outcome.summary().failed_calls.values().sum::<u64>(), 20);
 }
 
 #[test]
