@@ -75,7 +75,9 @@ class Subject:
         self.server.stop()
 
 
-def command_of(variant: str, settings: list[str], options: argparse.Namespace, scratch: str, receiver: Receiver) -> list[str]:
+def command_of(
+    variant: str, settings: list[str], options: argparse.Namespace, scratch: str, receiver: Receiver
+) -> list[str]:
     command = vllm_on_a_gpu(f"--otlp-traces-endpoint={receiver.grpc_address}")
     if variant == UNTRACED:
         return command
@@ -147,7 +149,7 @@ def main() -> None:
         kept, subjects = options.keep or Path(scratch), []
         for number, variant in enumerate(variants):
             command = command_of(variant, settings.get(variant, []), options, scratch, receiver)
-            server = Server(command, kept / f"server-{number}.log", os.environ)
+            server = Server(command, kept / f"server-{number}.log", {**os.environ, "PYTHONHASHSEED": "0"})
             servers.callback(server.kill)
             subjects.append(Subject(variant, server))
         with ThreadPoolExecutor(len(subjects)) as pool:

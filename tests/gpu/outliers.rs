@@ -6,9 +6,19 @@ use crate::harness::{GPU, PROGRAMS, Run};
 use crate::support::telemetry::SpanExt;
 
 #[test]
-fn a_cupy_services_slow_requests_are_explained() {
+fn an_image_services_slow_requests_are_explained() {
+    check_service("slow_requests.py");
+}
+
+#[test]
+fn a_solvers_slow_requests_are_explained() {
+    check_service("heat_solver.py");
+}
+
+#[track_caller]
+fn check_service(script: &str) {
     let _alone = GPU.write();
-    let run = Run::in_mode("auto", &["python", &format!("{PROGRAMS}/slow_requests.py")]);
+    let run = Run::in_mode("auto", &["python", &format!("{PROGRAMS}/{script}")]);
     let mut by_request: HashMap<_, Vec<_>> = HashMap::new();
     for work in run.spans.of("work") {
         by_request.entry(run.spans.owner(work)).or_default().push(work);

@@ -4,12 +4,12 @@ With `planted` it has the faults that the comments name, and prints the bytes th
 has none. `profiled` is `clean` under `torch.profiler`, and prints the share of the time in which the GPU was idle.
 """
 
-import contextlib
 import sys
 import tempfile
 import time
 
 import torch
+from idle_share import measure_if
 from torch import nn
 
 WAY = sys.argv[1]
@@ -84,22 +84,8 @@ def train():
     return starts
 
 
-def idle_share(profiler, start):
-    """Counts from `start` to the end of the GPU's last work."""
-    events = profiler.profiler.kineto_results.events()
-    work = [it for it in events if it.device_type().name.lower() == DEVICE and not it.is_user_annotation()]
-    idle, busy_until = 0, start
-    for begin, end in sorted((it.start_ns(), it.start_ns() + it.duration_ns()) for it in work):
-        idle += max(begin - busy_until, 0)
-        busy_until = max(busy_until, end)
-    return idle / (busy_until - start)
-
-
 with torch.device(DEVICE):
     model = Network()
 optimizer = torch.optim.RMSprop(model.parameters(), 1e-5)
-activities = [getattr(torch.profiler.ProfilerActivity, DEVICE.upper())]
-with torch.profiler.profile(activities=activities) if WAY == "profiled" else contextlib.nullcontext() as profiler:
-    starts = train()
-# The first steps load code and take memory, which is start-up.
-print(idle_share(profiler, starts[5]) if profiler else sum(it.nbytes for it in model.embeddings.values()) // STEPS)
+idle = measure_if(WAY == "profiled", train, DEVICE)
+print(sum(it.nbytes for it in model.embeddings.values()) // STEPS if idle is None else idle)
