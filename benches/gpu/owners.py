@@ -30,11 +30,9 @@ PERIOD_NANOS = 499_979
 def owner(libraries: Sequence[str]) -> str:
     """Returns a stack's owner from those of its frames, innermost first. Each owner pays for the libc that it calls."""
     known = [library for library in libraries if library != PROGRAM]
-    # A hook passes the program's own call on through one frame of the client's.
-    if HOOKS in known and known[0] != HOOKS:
-        inner = known[: known.index(HOOKS)]
-        known = inner[:-1] if inner[0] != CLIENT and inner[-1] == CLIENT else inner
-    known = [CLIENT if library == HOOKS else library for library in known]
+    if HOOKS in known:
+        # The program's own calls pass through the client here, so the client's requests cannot be told from them.
+        return CLIENT if known[0] in (CLIENT, HOOKS) else CUPTI if CUPTI in known else DRIVER
     if CLIENT in known:
         return CLIENT if known[0] == CLIENT else ASKED
     return CUPTI if CUPTI in known else DRIVER if known else PROGRAM

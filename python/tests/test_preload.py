@@ -39,8 +39,9 @@ def compiled(path, source, *flags):
 
 
 def test_it_needs_no_library_and_no_release_of_glibc(pod):
-    assert "NEEDED" not in execute("readelf", "--dynamic", pod["LD_PRELOAD"]).stdout
-    symbols = [line.split()[-2:] for line in execute("nm", "--dynamic", pod["LD_PRELOAD"]).stdout.splitlines()]
+    preload, hooks = pod["LD_PRELOAD"].split(":")
+    assert "NEEDED" not in execute("readelf", "--dynamic", preload, hooks).stdout
+    symbols = [line.split()[-2:] for line in execute("nm", "--dynamic", preload).stdout.splitlines()]
     assert {name for kind, name in symbols if kind == "U"} == {"__errno_location", "mmap"}
     assert {name for kind, name in symbols if kind == "T"} == {
         "getenv",

@@ -6,9 +6,9 @@ use super::arguments::ArgumentReader;
 use super::queue::NAMES;
 use crate::cuda::Cuda;
 use crate::cuda::graphs::{Node, NodeWork};
-use crate::model::event::{Shape, Work};
+use crate::model::event::{Graph, Shape, Work};
 
-/// Gives each distinct piece of work with its count, or `None` if any node's is unknown.
+/// Gives each distinct piece of work with its count, or `None` if any node's is unknown or there are too many.
 ///
 /// # Safety
 /// The nodes' graph must be alive, and no other thread may be changing it.
@@ -33,5 +33,5 @@ pub unsafe fn list(cuda: &Cuda, nodes: &[Node]) -> Option<Vec<(Work, u32)>> {
         };
         *counts.entry(work).or_insert(0) += 1;
     }
-    Some(counts.into_iter().collect())
+    (counts.len() <= Graph::MAX_LISTED).then(|| counts.into_iter().collect())
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::layers::LayerSchedule;
+use super::layers::{LayerSchedule, MIN_EARLY_STEPS};
 use super::{Choice, Need, Offer, OverheadController, Phase, Plan, SamplingPolicy};
 use crate::host::sync::lock;
 use crate::host::{Environment, os};
@@ -61,8 +61,8 @@ struct Choosing {
     is_detached: bool,
     /// CUPTI will never be attached, so being timed by CUDA events counts as being recorded, for a while.
     has_only_events: bool,
-    /// A training step was to have layers while CUPTI was detached, so the first in the next burst gets them.
-    has_put_off_layers: bool,
+    /// This many training steps were to have layers while CUPTI was detached, so the first in the next burst get them.
+    put_off_layers: u64,
 }
 
 /// The fields are in this order so that those which a skipped launch reads lie together.
@@ -110,7 +110,7 @@ impl LaunchSampler {
                 skips_granted: 0,
                 is_detached: false,
                 has_only_events: false,
-                has_put_off_layers: false,
+                put_off_layers: 0,
             }),
             charged: AtomicU64::new(0),
             wants_burst: AtomicBool::new(false),
@@ -131,7 +131,7 @@ impl LaunchSampler {
         // The skips that are left were granted under another plan.
         choosing.skips_granted = 0;
         self.skips_left.store(0, Relaxed);
-        if phase == Phase::Burst && std::mem::take(&mut choosing.has_put_off_layers) {
+        if phase == Phase::Burst && choosing.put_off_layers > 0 {
             self.layers_awaited_until.store((now + LAYERS_TIMEOUT).0, Relaxed);
         }
     }
@@ -191,12 +191,18 @@ impl LaunchSampler {
         let Some(mut choosing) = (0..100).find_map(|_| self.try_choosing()) else { return false };
         let for_records = choosing.policy.take_layers_cost();
         choosing.layers.charge(for_records);
-        let is_taken = now.0 < self.layers_awaited_until.swap(0, Relaxed)
-            || choosing.layers.take(now, hook_cost.as_nanos() as u64);
+        let is_awaited = now.0 < self.layers_awaited_until.swap(0, Relaxed) && !choosing.is_detached;
+        let is_taken = is_awaited || choosing.layers.take(now, hook_cost.as_nanos() as u64);
         if is_taken && choosing.is_detached {
-            choosing.has_put_off_layers = true;
+            choosing.put_off_layers = MIN_EARLY_STEPS.min(choosing.put_off_layers + 1);
             self.wants_burst.store(true, Relaxed);
             return false;
+        }
+        if is_awaited {
+            choosing.put_off_layers = choosing.put_off_layers.saturating_sub(1);
+            if choosing.put_off_layers > 0 {
+                self.layers_awaited_until.store((now + LAYERS_TIMEOUT).0, Relaxed);
+            }
         }
         if is_taken {
             self.has_layers.store(true, Relaxed);

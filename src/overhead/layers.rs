@@ -9,7 +9,7 @@ use crate::model::event::Time;
 /// These steps get layers before any budget is earned. The first two steps are left alone, since they load and compile.
 const EARLY_STEPS: [u64; 4] = [3, 6, 12, 24];
 /// It takes two steps to tell a slow layer from a slow moment, so this many get layers whatever that costs.
-const MIN_EARLY_STEPS: u64 = 2;
+pub const MIN_EARLY_STEPS: u64 = 2;
 /// Further early steps get them only if all together cost no more than this.
 const MAX_EARLY_NANOS: u64 = 50_000_000;
 const SHARE_OF_BUDGET: f64 = 0.05;

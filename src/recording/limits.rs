@@ -1,7 +1,7 @@
 //! A crafted recording could take any amount of time or memory to read, so a file past these limits is refused.
 
 use super::Problem;
-use crate::model::event::{AttributeValue, Event, Instruction, Sampling, StepDetails, Training, TrainingChange};
+use crate::model::event::{AttributeValue, Event, Graph, Instruction, Sampling, StepDetails, Training, TrainingChange};
 use crate::model::resource::Value;
 
 pub const MAX_PROCESSES: usize = 1 << 16;
@@ -61,6 +61,9 @@ impl EventLimits {
             }
             Event::Training(Training { change: TrainingChange::StepNamed { name, .. }, .. }) => {
                 (name.len() > MAX_LABEL_BYTES).then_some(LABEL)
+            }
+            Event::GraphNodes { nodes, .. } if nodes.len() > Graph::MAX_LISTED => {
+                Some("a graph of over 4,096 kinds of node")
             }
             Event::Layer(layer) if layer.name.len().max(layer.class.len()) > MAX_LABEL_BYTES => Some(LABEL),
             Event::Device(device) if device.uuid.len().max(device.model.len()) > MAX_LABEL_BYTES => Some(LABEL),

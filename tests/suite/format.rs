@@ -300,7 +300,8 @@ fn every_event_of_format_2_is_read_as_it_was_written() {
 fn every_event_comes_back_from_a_new_recording() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut recorder = Recorder::append(file.path(), &process()).unwrap();
-    let events = every_event_of_format_2();
+    let mut events = every_event_of_format_2();
+    events.insert(1, Event::GraphNodes { number: 11, nodes: vec![(Work::Memset { bytes: 9 }, 3)] });
     events[1..].iter().for_each(|event| recorder.record(event).unwrap());
     assert_eq!(read(file.path()), [events]);
 }

@@ -102,7 +102,6 @@ def test_the_programs_own_call_is_not_ours_for_passing_through_a_hook():
     stacks = {
         ("driver", "client", "hooks"): "driver",
         ("driver", "CUPTI", "driver", "client", "hooks"): "CUPTI",
-        ("driver", "client", "client", "hooks"): "client's requests",
         ("client", "hooks"): "client",
         ("hooks",): "client",
     }

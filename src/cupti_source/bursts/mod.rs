@@ -1,11 +1,12 @@
 //! Attaches CUPTI only in bursts, for a program that cannot afford it all the time.
 //!
 //! While CUPTI is detached, `hooked` gives our callbacks the calls that `driver_source` sees. While it is attached,
-//! `hooked` checks that every call which CUPTI reports came through a hook. Any thread may stake one of the `claims` on
+//! `evidence` checks that every call which CUPTI reports came through a hook. Any thread may stake one of the `claims` on
 //! whether CUPTI is attached, and the control thread follows them in `cycle`.
 
 mod claims;
 mod cycle;
+mod evidence;
 mod hooked;
 
 use std::sync::OnceLock;
@@ -27,7 +28,7 @@ use crate::settings::{ApiCalls, Detach, PcSampling, SourceSettings};
 /// A hook is passed nothing of ours, so it finds its state here.
 static BURSTS: OnceLock<Bursts> = OnceLock::new();
 
-pub const ENTRY_POINTS: EntryPoints = EntryPoints { callback: hooked::on_callback, ..callbacks::ENTRY_POINTS };
+pub const ENTRY_POINTS: EntryPoints = EntryPoints { callback: evidence::on_callback, ..callbacks::ENTRY_POINTS };
 
 /// The fields are in this order so that those which a counted launch uses lie together.
 #[repr(C, align(64))]

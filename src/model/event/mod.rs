@@ -276,6 +276,11 @@ pub struct Graph {
     pub is_dynamic: bool,
 }
 
+impl Graph {
+    /// An `Event::GraphNodes` lists at most this many distinct pieces of work.
+    pub const MAX_LISTED: usize = 4096;
+}
+
 /// The estimated cost of tracing since the previous such event, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Overhead {
