@@ -48,7 +48,7 @@ quirks! {
         "Kernel, copy and memset records are switched together.";
     DisablingCallbackBreaksCalls: V12_0, None,
         "Disabling a callback under a running call loses that call's exit. After that, 13.0.85 repeats and drops \
-         callbacks for good, and 13.0.48 can crash.",
+         callbacks for good, and 13.0.48 can crash. Once Proton had disabled its own, 13.0.85 made none for the driver.",
         "We never disable the callback of an API function, even if a profiler asks for that.";
     // On 13.0.85, `tests/gpu/programs/instantiating.cu` crashed or hung in 4 of 36 runs without the gate, and in none of
     // 60 with it.

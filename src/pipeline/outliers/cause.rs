@@ -146,16 +146,21 @@ impl Case<'_> {
         let untimed = episode.untimed_excess.as_ref().map_or(0, |excess| excess.nanos);
         let is_one_long_run = recorded.max(untimed) > MAX_TURN_NANOS && self.is_most(recorded.max(untimed));
         if !is_one_long_run {
+            let is_spread = !self.is_most(recorded.max(untimed));
             match self.neighbours {
                 Neighbours::Present { count, percent } => {
                     let delayed = self.more(|it| it.delayed);
-                    if percent >= MIN_OTHERS_PERCENT || delayed >= self.excess() / 4 {
+                    // With no records, only the odd probe can show work that is kept from starting. One is then enough.
+                    let is_unrecorded = is_spread && untimed > recorded;
+                    if percent >= MIN_OTHERS_PERCENT || delayed >= self.excess() / 4 || (is_unrecorded && delayed > 0) {
                         return Some(explained_by(Cause::OtherProcess, self.neighbours_evidence(count, percent)));
+                    } else if is_unrecorded {
+                        return None;
                     }
                 }
                 Neighbours::None => {}
                 // Many short delays look the same whether the kernels were slow or had to share the GPU.
-                Neighbours::Unknown | Neighbours::NotYetKnown if !self.is_most(recorded.max(untimed)) => return None,
+                Neighbours::Unknown | Neighbours::NotYetKnown if is_spread => return None,
                 Neighbours::Unknown | Neighbours::NotYetKnown => {}
             }
         }

@@ -23,7 +23,7 @@ extern "C" __global__ void settle(float *image, const long long *cycles) {
 """
 PLANTED = ["slow kernel", "large image", "compile", "backlog", "garbage", "neighbour", "slow lookup"]
 CAUSES = ["gpu_work", "gpu_work", "code_load", "queued", "garbage_collection", "other_process", "host"]
-ROUNDS, USUAL_BETWEEN = 5, 60
+ROUNDS, USUAL_BETWEEN = 5, 30
 
 variants = itertools.count(random.randrange(1 << 20))
 matrix = cupy.ones((4096, 4096), dtype=cupy.float32)
@@ -43,19 +43,20 @@ def be_a_neighbour():
     for _ in sys.stdin:
         multiply(2)
         print(flush=True)
-        multiply(25)
+        multiply(15)
         cupy.cuda.Device().synchronize()
         print(flush=True)
 
 
 def handle(kind, passes):
-    """Returns the events around the slow kernel, if there is one."""
+    """Sharpens an image by Richardson and Lucy's method. Returns the events around the slow kernel, if there is one."""
     side = 8192 if kind == "large image" else 256
-    image, events = cupy.ones((side, side), dtype=cupy.float32), None
+    blurred, events = cupy.full((side, side), 0.5, dtype=cupy.float32), None
+    image = blurred.copy()
     for index in range(passes):
-        image = cupy.tanh(image * 0.5 + cupy.roll(image, 1, axis=0) * 0.25)
-        if index % 10 == 9:
-            float(image[0, 0])
+        image *= cupy.fft.irfft2(cupy.fft.rfft2(blurred / (image + 1e-3)) * 0.9, image.shape)
+        if index % 3 == 2:
+            float(cupy.abs(image - blurred).max())
         if index != passes // 2:
             continue
         if kind == "slow kernel":
@@ -66,18 +67,18 @@ def handle(kind, passes):
         else:
             (compile_settle() if kind == "compile" else settle)((1,), (32,), (image, few_cycles))
         if kind == "backlog":
-            background.submit(multiply, 30).result()
+            background.submit(multiply, 15).result()
         elif kind == "garbage":
             gc.collect()
         elif kind == "slow lookup":
-            time.sleep(0.08)
-    float(image.sum())
+            time.sleep(0.05)
+    image[:16].get()
     return events
 
 
 def serve(kind, cause):
     with tracer.start_as_current_span("POST /smooth") as span:
-        events = handle(kind, random.choice([60, 120]) if cause == "none" else 120)
+        events = handle(kind, random.choice([9, 18]) if cause == "none" else 18)
     seconds = cupy.cuda.get_elapsed_time(*events) / 1000 if events else 0
     print(f"{span.get_span_context().span_id:016x} {cause} {seconds}")
     time.sleep(0.002)
@@ -89,8 +90,8 @@ if sys.argv[1:] == ["neighbour"]:
 
 tracer = TracerProvider().get_tracer("images")
 settle, background = compile_settle(), ThreadPoolExecutor(1)
-few_cycles, many_cycles = cupy.array([10_000]), cupy.array([200_000_000])
-cache = [[number] for number in range(2_000_000)]
+few_cycles, many_cycles = cupy.array([10_000]), cupy.array([100_000_000])
+cache = [[number] for number in range(700_000)]
 neighbour = subprocess.Popen(
     ["env", "-u", "CUDA_INJECTION64_PATH", sys.executable, __file__, "neighbour"],
     stdin=subprocess.PIPE,
@@ -101,7 +102,7 @@ print(file=neighbour.stdin, flush=True)
 neighbour.stdout.readline(), neighbour.stdout.readline()
 background.submit(multiply, 1).result()
 for kind in ["large image", "usual", "usual"]:
-    handle(kind, 60)
+    handle(kind, 9)
 
 for kind, cause in list(zip(PLANTED, CAUSES)) * ROUNDS:
     for _ in range(USUAL_BETWEEN):

@@ -245,6 +245,18 @@ fn another_process_is_the_cause_only_if_nvml_saw_one() {
     assert_eq!(with(Some((1, 95)), taking_turns), "other_process");
     assert_eq!(with(None, taking_turns), "unknown");
     assert_eq!(with(Some((1, 95)), slow_kernel), "gpu_work");
+
+    // NVML can miss a neighbour's short spell of work, which must not then pass for slow kernels of our own.
+    fn take_turns_with_probes(server: &mut Server, probes: usize) {
+        server.turn = millis(2);
+        for turn in 0..10 {
+            server.probe_interval = if turn < probes { Duration::ZERO } else { Duration::from_secs(60) };
+            server.launch("norm", USUAL_KERNEL);
+            server.wait();
+        }
+    }
+    assert_eq!(with(Some((1, 0)), |server| take_turns_with_probes(server, 1)), "other_process");
+    assert_eq!(with(Some((1, 0)), |server| take_turns_with_probes(server, 0)), "unknown");
 }
 
 #[test]

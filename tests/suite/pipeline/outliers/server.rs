@@ -22,6 +22,7 @@ pub struct Server {
     pub blocks: u32,
     /// Another process has the GPU for this long whenever one of our streams has been idle.
     pub turn: Duration,
+    pub probe_interval: Duration,
     free: HashMap<u8, Time>,
     probes: Vec<(CorrelationId, Time)>,
     last_probe: (Time, Option<Parent>, ThreadId),
@@ -31,7 +32,17 @@ pub struct Server {
 impl Server {
     pub fn new(program: Program) -> Self {
         let (free, probes, last_probe) = Default::default();
-        Self { program, stream: 1, blocks: 8, turn: Duration::ZERO, free, probes, last_probe, requests: 0 }
+        Self {
+            program,
+            stream: 1,
+            blocks: 8,
+            turn: Duration::ZERO,
+            probe_interval: millis(2),
+            free,
+            probes,
+            last_probe,
+            requests: 0,
+        }
     }
 
     /// Starts with enough usual requests to know them. Only the first few are recorded.
@@ -90,7 +101,7 @@ impl Server {
         let start = if *free < call.end { call.end + self.turn } else { *free };
         *free = start + time;
         let (at, parent, thread) = self.last_probe;
-        let is_due = at + millis(2) <= call.start || (parent, thread) != (call.parent, call.thread);
+        let is_due = at + self.probe_interval <= call.start || (parent, thread) != (call.parent, call.thread);
         let is_probed = is_due && !call.recorded.is_whole();
         if is_probed {
             self.last_probe = (call.start, call.parent, call.thread);
