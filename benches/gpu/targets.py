@@ -90,7 +90,8 @@ def judge(results: Json) -> Iterator[Row]:
     for workload, turns in results["turns"].items():
         yield from time_targets(workload, turns["seconds"])
         tails = {name: fmean(of_replicates) for name, of_replicates in turns["p99"].items()}
-        if workload != "storm" and {"auto", "untraced"} <= tails.keys():
+        # A queued launch does not wait for its step, so its time says nothing of that.
+        if workload not in ("storm", "graph-queued") and {"auto", "untraced"} <= tails.keys():
             over = tails["auto"] / tails["untraced"] - 1
             yield exact(f"99th percentile, {workload}", "5% over untraced", f"{over:+.1%}", over <= 0.05)
         if threads := turns["cpu"].get("auto"):
