@@ -439,7 +439,7 @@ fn the_headline_says_when_the_estimates_leave_far_more_idle_time_than_was_observ
         render(std::slice::from_ref(&summary))
     };
     assert_shows(&with_busy(40_000_000), &["idle up to 60% of the time, going by the estimated work"]);
-    assert!(!with_busy(85_000_000).contains("Over all"));
+    assert_shows(&with_busy(85_000_000), &["idle 10% of the 10.0 ms that was observed"]);
 }
 
 #[test]
