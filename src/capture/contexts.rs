@@ -80,7 +80,7 @@ impl Contexts {
             captures.retain(|capture| !capture.is_on(stream));
             captures.push(Capture { context, stream, thread: os::thread_id(), began: Instant::now() });
         });
-        // The fast path cannot tell a launch that is captured.
+        // A launch into a capturing stream runs nothing, but the fast path would count it, so its cache must go.
         epoch::advance();
     }
 

@@ -24,6 +24,7 @@ struct Entry {
     graph: Graph,
     /// The graph has not been launched since it was instantiated or changed.
     is_new: bool,
+    /// The program has updated the graph since its instantiation, so `listed` may be out of date.
     was_changed: bool,
     /// The graph may hold a kernel that has never run, which PC sampling must be on for.
     may_hold_new_kernel: bool,
@@ -51,6 +52,7 @@ impl Entry {
     }
 }
 
+/// How much is missing about a graph that has had no launch with activity records.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unknown {
     /// The driver has listed the nodes, so a record would add only their times.
@@ -82,6 +84,7 @@ struct Table {
 pub struct Graphs {
     /// Whether a launch with no records overwrites the end times of the graph's last recorded launch.
     overwrites: bool,
+    /// Whether to ask the driver for each graph's nodes, so that its launches can be counted while CUPTI is detached.
     lists_nodes: bool,
     table: Mutex<Table>,
 }
@@ -175,7 +178,8 @@ impl Graphs {
         if let Some(nodes) = entry.listed.take() {
             EventQueue::get().post(Event::GraphNodes { number: entry.graph.number, nodes });
             entry.need = Need::IfAffordable;
-            // The list is from before the change. As that of an earlier version, it makes later counts estimates.
+            // The nodes were listed at instantiation. An updated graph therefore gets a new version number after
+            // this, which has the pipeline mark its counts as estimates.
             entry.is_new = entry.was_changed;
         }
         entry.need

@@ -53,7 +53,7 @@ pub enum NodeWork {
     Memset {
         bytes: u64,
     },
-    /// Such a node has no activity record either.
+    /// Any other node, such as a host function or an event. CUPTI gives it no activity record, so it is not counted.
     Other,
 }
 

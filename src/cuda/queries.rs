@@ -26,8 +26,8 @@ pub enum Idleness {
     Busy,
 }
 
-/// The one question that a counted launch asks, for a caller that keeps it beside its own data. No hook or callback
-/// of ours sees it, so it is not marked as our own call.
+/// A pointer to `cuCtxGetCurrent`, which the hooks' fast path keeps beside its own data to save a cache miss. No hook
+/// or callback of ours sees that function, so a call of it is not marked as our own.
 #[derive(Clone, Copy)]
 pub struct CurrentContext(unsafe extern "C" fn(*mut Handle) -> u32);
 
@@ -88,6 +88,7 @@ impl Cuda {
         unsafe { self.in_context(context, || query(|device| (self.cuCtxGetDevice)(device)).ok())? }
     }
 
+    /// Whether the device's primary context is active. A release ends it only if that was the last reference.
     pub fn has_primary_context(&self, device: u32) -> bool {
         // SAFETY: the call writes two integers.
         query(|is_active| unsafe { (self.cuDevicePrimaryCtxGetState)(device, &mut 0, is_active) }) == Ok(1)

@@ -57,6 +57,7 @@ pub struct ControlFlags {
     is_exiting: AtomicBool,
     /// The control thread is attaching or detaching CUPTI.
     is_cycling: AtomicBool,
+    /// The control thread is ending the CUPTI session, which the exit waits for.
     is_trying_to_end: AtomicBool,
 }
 

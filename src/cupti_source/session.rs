@@ -187,11 +187,12 @@ impl CuptiSession {
         self.set_collecting(collect)
     }
 
+    /// Whether CUPTI is detached, or has been attached again. Only attaching again moves `correlation_base` from zero.
     pub fn has_been_detached(&self) -> bool {
         self.switch.is_detached() || self.correlation_base.load(Ordering::Relaxed) != 0
     }
 
-    /// Gives the time on CUPTI's clock, unless asking would attach it.
+    /// Gives the time on CUPTI's clock, or `None` while CUPTI is detached and must be left alone.
     pub fn cupti_timestamp(&self) -> Option<u64> {
         if self.switch.is_detached() { None } else { self.cupti.timestamp() }
     }

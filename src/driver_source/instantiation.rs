@@ -11,7 +11,8 @@ use crate::host::os;
 
 /// This is `CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD`.
 const UPLOAD: u64 = 2;
-/// A thread cannot start while the program's holds the loader's lock, as it does in a library's constructor.
+/// How long to wait for the helper thread to start. It cannot while the calling thread holds the dynamic loader's
+/// lock, as that does in a library's constructor.
 const START_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Makes the program's call on another thread, in the same context, and waits for it. Gives `None` if it was not made.

@@ -59,7 +59,8 @@ struct Choosing {
     /// What `skips_left` began at.
     skips_granted: i64,
     is_detached: bool,
-    /// CUPTI will never be attached, so being timed by CUDA events counts as being recorded, for a while.
+    /// CUPTI will never be attached, so CUDA events are the only source of kernel times. A kernel that they have timed
+    /// is not timed again until `time_kernels_again`.
     has_only_events: bool,
     /// This many training steps were to have layers while CUPTI was detached, so the first in the next burst get them.
     put_off_layers: u64,
@@ -136,6 +137,7 @@ impl LaunchSampler {
         }
     }
 
+    /// Tells the sampler that CUPTI will never be attached, as in a process that is to be checkpointed.
     pub fn do_without_records(&self) {
         lock(&self.choosing).has_only_events = true;
     }

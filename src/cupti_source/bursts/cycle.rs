@@ -34,7 +34,8 @@ const BACKOFF_FACTOR: u32 = 2;
 const MAX_DOUBLINGS: u32 = 10;
 /// Each cycle loses about 0.6 MiB of device memory and up to 170 KiB of the heap, so this many lose 55 MiB and 16 MiB.
 const MAX_CYCLES: u32 = 96;
-/// A server first launches some of its graphs days apart. Those must leave enough cycles for years of the other bursts.
+/// A new graph starts a burst at once only within this many cycles. A server may meet new graphs for days, and they
+/// must not use up the cycles that the periodic bursts need.
 const MAX_CYCLES_FOR_GRAPHS: u32 = MAX_CYCLES / 2;
 
 pub struct Cycle {

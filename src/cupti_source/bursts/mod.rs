@@ -36,7 +36,8 @@ pub struct Bursts {
     session: &'static CuptiSession,
     /// The count of calls for which a hook has made the callbacks.
     hooked_calls: AtomicU32,
-    /// These two repeat what the session has on other pages, which a framework leaves cold between launches.
+    /// This and `current_context` are copies of the session's. A framework evicts the session's memory from the CPU's
+    /// caches between two launches, so reading them there would cost each launch more cache misses.
     is_detached: AtomicBool,
     current_context: Option<CurrentContext>,
     turnstile: Turnstile,

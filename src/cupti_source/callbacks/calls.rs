@@ -98,7 +98,8 @@ impl CuptiSession {
             return Launching::Transfer;
         }
         let (graph, mut need) = self.graphs.version(executable);
-        // The list serves in a burst too, because of `Quirk::OlderGraphsCopyWithKernels`.
+        // The driver's list of nodes is used during a burst too, since CUPTI then records an older graph's copies as
+        // kernels with no size (`Quirk::OlderGraphsCopyWithKernels`).
         if need == Need::Always && self.has_been_detached() {
             need = self.graphs.post_listed_nodes(executable);
         }

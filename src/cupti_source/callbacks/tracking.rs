@@ -124,6 +124,7 @@ impl CuptiSession {
         }
     }
 
+    /// Drops all that is cached about a destroyed CUDA context, since the driver may reuse its handles.
     pub fn forget_context(&self, context: Handle) {
         self.contexts.destroyed(context);
         self.event_timer.context_destroyed(context);

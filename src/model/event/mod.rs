@@ -114,7 +114,7 @@ pub enum Event {
     Flush,
     /// Describes a graph, before the first launch with its number.
     Graph(Graph),
-    /// The driver's list of what one launch of that version runs, each with its count.
+    /// The kernels, copies and memsets in one launch of the graph with this number, as the driver lists them, with counts.
     GraphNodes {
         number: u32,
         nodes: Vec<(Work, u32)>,

@@ -40,7 +40,8 @@ pub struct Template {
     has_varied: bool,
     /// This many launches came before any was recorded.
     unknown_launches: u64,
-    /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph holds nothing that has records.
+    /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph
+    /// holds nothing that has records.
     pub was_recorded: bool,
     /// This many of the graph's launches are still with the correlator. The template stays until they have left.
     waiting: u32,
@@ -64,7 +65,8 @@ impl Graphs {
         self.templates.insert(graph.number, Template { graph, ..Template::default() });
     }
 
-    /// Takes the driver's word for a version's nodes. Until it is recorded, their times are those of their like in other graphs.
+    /// Counts a graph's launches by the driver's list of its nodes. Until one launch is recorded, each kernel is charged
+    /// the time that it took in other graphs.
     pub fn list(&mut self, number: u32, nodes: &[(Work, u32)], directory: &mut Directory) {
         let Some(template) = self.templates.get_mut(&number).filter(|template| template.lines.is_empty()) else {
             return;

@@ -150,7 +150,8 @@ impl Case<'_> {
             match self.neighbours {
                 Neighbours::Present { count, percent } => {
                     let delayed = self.more(|it| it.delayed);
-                    // With no records, only the odd probe can show work that is kept from starting. One is then enough.
+                    // Without activity records, only probes show that a kernel was kept from starting. They are rare,
+                    // so one delayed probe is enough.
                     let is_unrecorded = is_spread && untimed > recorded;
                     if percent >= MIN_OTHERS_PERCENT || delayed >= self.excess() / 4 || (is_unrecorded && delayed > 0) {
                         return Some(explained_by(Cause::OtherProcess, self.neighbours_evidence(count, percent)));
