@@ -1,7 +1,7 @@
 """What tracing costs a real vLLM server on a GPU, beside vLLM's own `torch.profiler` option and Nsight Systems.
 
 Servers of one kind differ by several percent, so there are several of each. They share the GPU, and take turns on it in
-shuffled order. All have vLLM's own tracing on, and a model of Llama 3.2 1B's shape with random weights.
+shuffled order, with their engines on the same core. All have vLLM's own tracing on, and a model of Llama 3.2 1B's shape with random weights.
 
 One request of each batch is streamed, and the times between its tokens are taken at the client. If all were streamed,
 the HTTP server would set the pace.
@@ -14,6 +14,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shlex
 import statistics
 import sys
@@ -30,7 +31,7 @@ from engine_server import Server, vllm_on_a_gpu
 from receiver import Receiver
 
 BATCHES = (1, 32)
-PROMPT_TOKENS, NEW_TOKENS = 128, 256
+PROMPT_TOKENS, NEW_TOKENS = 128, 128
 # The batch fills during a request's first tokens and empties during its last, so this many are left out at each end.
 RAGGED_TOKENS = 16
 # The profiler keeps all that it records, and stops recording the GPU once its buffers are full.
@@ -68,6 +69,11 @@ class Subject:
         for batch in BATCHES * 2:
             self.take_turn(batch)
 
+    def pin(self, cores: list[int]) -> None:
+        """The cores of a shared host differ in speed, so every server's two main threads get the same two."""
+        for process, core in zip(("EngineCore", "APIServer"), cores):
+            os.sched_setaffinity(int(re.findall(rf"\({process} pid=(\d+)\)", self.server.output())[0]), {core})
+
     def stop(self) -> None:
         """A traced server then prints its summary. A profiled one would take minutes to write its file."""
         if self.variant in (PROFILER, NSYS):
@@ -92,7 +98,9 @@ def command_of(
 
 
 def measure(subjects: list[Subject], rounds: int, deadline: float) -> None:
+    cores = sorted(os.sched_getaffinity(0))[::-2]
     for subject in subjects:
+        subject.pin(cores)
         if subject.variant == PROFILER:
             subject.server.open("/start_profile", {}).close()
     for number in range(rounds):
@@ -135,7 +143,7 @@ def parse_options() -> argparse.Namespace:
         metavar="'VARIABLE=VALUE ...'",
         help="also trace with these settings, such as CUPTI_OTEL_MODE=full",
     )
-    parser.add_argument("--rounds", type=int, default=12, help="turns of each server at each batch size")
+    parser.add_argument("--rounds", type=int, default=24, help="turns of each server at each batch size")
     parser.add_argument("--seconds", type=float, default=3600, help="start no further round after this long")
     parser.add_argument("--keep", type=Path, help="a folder for the servers' logs and every turn's figures")
     return parser.parse_args()

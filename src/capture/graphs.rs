@@ -52,14 +52,6 @@ impl Entry {
     }
 }
 
-/// How much is missing about a graph that has had no launch with activity records.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Unknown {
-    /// The driver has listed the nodes, so a record would add only their times.
-    Listed,
-    OnlyRecordsTell,
-}
-
 /// How a graph launch went.
 pub struct GraphLaunch {
     /// The number of the version that was launched. This is `None` during a pause.
@@ -79,6 +71,8 @@ struct Table {
     settled: Time,
     /// Once one graph may be launched from the device, any other may be the one that launches it.
     has_device_launches: bool,
+    /// CUPTI has been detached, so a graph's nodes are taken from the driver's list.
+    counts_by_lists: bool,
 }
 
 pub struct Graphs {
@@ -161,28 +155,16 @@ impl Graphs {
         table.entries.get_mut(&executable).is_some_and(|entry| std::mem::take(&mut entry.may_hold_new_kernel))
     }
 
-    /// Says how the nodes of a graph could be learnt, or gives `None` if they are known.
-    pub fn unknown_nodes(&self, executable: Handle) -> Option<Unknown> {
-        match lock(&self.table).entries.get(&executable) {
-            Some(entry) if entry.need != Need::Always => None,
-            Some(entry) if entry.listed.is_some() => Some(Unknown::Listed),
-            _ => Some(Unknown::OnlyRecordsTell),
-        }
+    /// Has the graphs that were never recorded counted from the driver's lists from now on. That holds during a burst too,
+    /// since CUPTI then records an older graph's copies as kernels with no size (`Quirk::OlderGraphsCopyWithKernels`).
+    pub fn count_by_lists(&self) {
+        lock(&self.table).counts_by_lists = true;
     }
 
-    /// Gives the pipeline the driver's list of the nodes of the version that is about to be launched. Returns how much
-    /// a record of that launch is still needed.
-    pub fn post_listed_nodes(&self, executable: Handle) -> Need {
-        let mut table = lock(&self.table);
-        let Some(entry) = table.entries.get_mut(&executable) else { return Need::Always };
-        if let Some(nodes) = entry.listed.take() {
-            EventQueue::get().post(Event::GraphNodes { number: entry.graph.number, nodes });
-            entry.need = Need::IfAffordable;
-            // The nodes were listed at instantiation. An updated graph therefore gets a new version number after
-            // this, which has the pipeline mark its counts as estimates.
-            entry.is_new = entry.was_changed;
-        }
-        entry.need
+    /// Whether nothing but activity records can tell what the graph runs.
+    pub fn needs_records(&self, executable: Handle) -> bool {
+        let entries = &lock(&self.table).entries;
+        entries.get(&executable).is_none_or(|entry| entry.need == Need::Always && entry.listed.is_none())
     }
 
     /// Whether the device decides some of the graph's work.
@@ -191,10 +173,11 @@ impl Graphs {
         table.has_device_launches || table.entries.get(&executable).is_some_and(|entry| entry.graph.is_dynamic)
     }
 
-    /// Gives the version that is about to be launched, and tells the pipeline of it if it is new.
+    /// Gives the version that is about to be launched and how much it needs records. The pipeline is told of a new one.
     pub fn version(&self, executable: Handle) -> (Graph, Need) {
-        let Table { entries, last_number, has_device_launches, .. } = &mut *lock(&self.table);
-        let Entry { graph, is_new, need, .. } = entries.entry(executable).or_insert_with(|| Entry::new(ASSUMED_SHAPE));
+        let Table { entries, last_number, has_device_launches, counts_by_lists, .. } = &mut *lock(&self.table);
+        let Entry { graph, is_new, was_changed, need, listed, .. } =
+            entries.entry(executable).or_insert_with(|| Entry::new(ASSUMED_SHAPE));
         let is_dynamic = graph.is_dynamic || *has_device_launches;
         if std::mem::take(is_new) || is_dynamic != graph.is_dynamic {
             *last_number = last_number.wrapping_add(1).max(1);
@@ -203,6 +186,12 @@ impl Graphs {
             if graph.replaces == 0 {
                 collectives::graph_numbered(executable, graph.number);
             }
+        }
+        if let Some(nodes) = listed.take_if(|_| *counts_by_lists) {
+            EventQueue::get().post(Event::GraphNodes { number: graph.number, nodes });
+            // The nodes were listed at instantiation. An updated graph therefore gets a new version number after
+            // this, which has the pipeline mark its counts as estimates.
+            (*need, *is_new) = (Need::IfAffordable, *was_changed);
         }
         (*graph, *need)
     }

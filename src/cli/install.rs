@@ -42,15 +42,16 @@ pub fn install(folder: &Path) -> ExitCode {
     if folder.to_str().is_none_or(|text| text.contains(|c: char| c == ':' || c.is_control())) {
         return fail(BAD_USAGE, format_args!("{folder:?} cannot be put on PYTHONPATH. Name a plainer folder"));
     }
-    if let Err(error) = fill(&folder) {
+    let has_hooks = wants_hooks();
+    if let Err(error) = fill(&folder, has_hooks) {
         return fail(FAILURE, error);
     }
-    let _ = io::stdout().write_all(exports(&folder).as_bytes());
+    let _ = io::stdout().write_all(exports(&folder, has_hooks).as_bytes());
     ExitCode::SUCCESS
 }
 
 /// The variables that switch tracing on, for a POSIX shell.
-fn exports(folder: &Path) -> String {
+fn exports(folder: &Path, has_hooks: bool) -> String {
     let quoted = |name| format!("'{}'", folder.join(name).to_string_lossy().replace('\'', r"'\''"));
     let library = quoted(library::FILE_NAME);
     let modules = quoted(PYTHON_FOLDER);
@@ -60,14 +61,14 @@ fn exports(folder: &Path) -> String {
          export {NVTX_VARIABLE}={library}\n\
          export {path}={modules}\"${{{path}:+:${path}}}\"\n"
     );
-    if wants_hooks() && hooks::can_preload(folder) {
+    if has_hooks && hooks::can_preload(folder) {
         exports += &format!("export ASAN_OPTIONS={}\"${{ASAN_OPTIONS:+:$ASAN_OPTIONS}}\"\n", hooks::ASAN_OPTION);
         exports += &format!("export LD_PRELOAD=\"${{LD_PRELOAD:+$LD_PRELOAD:}}\"{}\n", quoted(hooks::FILE_NAME));
     }
     exports
 }
 
-fn fill(folder: &Path) -> Result<(), InstallError> {
+fn fill(folder: &Path, has_hooks: bool) -> Result<(), InstallError> {
     let library = library::find()?;
     let command = std::env::current_exe().map_err(LibraryError::from)?;
     let modules = folder.join(PYTHON_FOLDER);
@@ -85,7 +86,7 @@ fn fill(folder: &Path) -> Result<(), InstallError> {
     let preload = folder.join(PRELOAD_NAME);
     place(&preload, PRELOAD, 0o755)?;
     let mut list = format!("{}\n", preload.display());
-    if wants_hooks() {
+    if has_hooks {
         place(&folder.join(hooks::FILE_NAME), hooks::LIBRARY, 0o755)?;
         list += &format!("{}\n", folder.join(hooks::FILE_NAME).display());
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::activity::outstanding::PileUp;
 use super::arbiter::LeaseStep;
-use super::bursts::{self, Bursts, Cycle, Outset};
+use super::bursts::{self, Bursts, CuptiUse, Cycle};
 use super::callbacks;
 use super::ffi::abi;
 use super::ffi::error::SourceError;
@@ -124,14 +124,16 @@ impl Control {
     pub fn attach(
         session: &'static CuptiSession,
         bursts: Option<&'static Bursts>,
-        outset: Outset,
+        cupti_use: CuptiUse,
         on_ending_put_off: fn(),
     ) -> Result<Self, SourceError> {
         let mut control = Self::detached();
         let entry_points = if bursts.is_some() { bursts::ENTRY_POINTS } else { callbacks::ENTRY_POINTS };
-        match outset {
-            Outset::NeverAttached => session.start_without_cupti(control.wants_to_collect())?,
-            Outset::MayDetach | Outset::StaysAttached(_) => session.start(entry_points, control.wants_to_collect())?,
+        match cupti_use {
+            CuptiUse::NeverAttached => session.start_without_cupti(control.wants_to_collect())?,
+            CuptiUse::MayDetach | CuptiUse::StaysAttached(_) => {
+                session.start(entry_points, control.wants_to_collect())?
+            }
         }
         control.cycle = bursts.map(|bursts| Cycle::new(bursts, on_ending_put_off));
         requests::set_has_control_thread(true);

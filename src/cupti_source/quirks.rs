@@ -49,7 +49,7 @@ quirks! {
     DisablingCallbackBreaksCalls: V12_0, None,
         "Disabling a callback under a running call loses that call's exit. After that, 13.0.85 repeats and drops \
          callbacks for good, and 13.0.48 can crash. Once Proton had disabled its own, 13.0.85 made none for the driver.",
-        "We never disable the callback of an API function, even if a profiler asks for that.";
+        "No callback is ever disabled but that for modules, even if a profiler asks for it.";
     // On 13.0.85, `tests/gpu/programs/instantiating.cu` crashed or hung in 4 of 36 runs without the gate, and in none of
     // 60 with it.
     InstantiationRaces: V12_0, None,

@@ -113,16 +113,14 @@ impl CuptiSession {
     /// Makes the process's one session, which has not started yet.
     pub fn create(
         cupti: Cupti,
+        cuda: Option<Cuda>,
         settings: &SourceSettings,
         environment: &Environment,
         faults: FaultReporter,
         hooks: Option<Hooks>,
     ) -> Result<&'static Self, SourceError> {
         let catalog = Catalog::new(&cupti, &NAMES, settings, hooks)?;
-        let cupti = keep(cupti);
-        let cuda =
-            Cuda::load().map_err(|error| log::debug(format_args!("graph launches will not be timed whole: {error}")));
-        let cuda = cuda.ok().map(keep);
+        let (cupti, cuda) = (keep(cupti), cuda.map(keep));
         let contexts = keep(Contexts::default());
         let switch = keep(RecordSwitch::new(cupti, cuda, contexts, settings.overhead_budget.is_some()));
         let pc_sampling = PcSampling::new(settings, switch).map(keep);
@@ -180,16 +178,11 @@ impl CuptiSession {
 
     /// Starts with CUPTI detached, and never calls it. A profiler in the program has it to itself.
     pub fn start_without_cupti(&self, collect: bool) -> Result<(), SourceError> {
-        self.switch.set_detached(true);
+        self.set_detached();
         if let Some(sampler) = &self.launch_sampler {
             sampler.do_without_records();
         }
         self.set_collecting(collect)
-    }
-
-    /// Whether CUPTI is detached, or has been attached again. Only attaching again moves `correlation_base` from zero.
-    pub fn has_been_detached(&self) -> bool {
-        self.switch.is_detached() || self.correlation_base.load(Ordering::Relaxed) != 0
     }
 
     /// Gives the time on CUPTI's clock, or `None` while CUPTI is detached and must be left alone.
@@ -200,9 +193,14 @@ impl CuptiSession {
     /// Detaches CUPTI. Its records must never have been off and must be read, the GPU idle, and all of the program's driver calls held.
     pub fn finalize(&self) -> Result<(), SourceError> {
         self.cupti.finalize()?;
-        self.switch.set_detached(true);
+        self.set_detached();
         self.forget_cuptis_ids();
         Ok(())
+    }
+
+    fn set_detached(&self) {
+        self.switch.set_detached(true);
+        self.graphs.count_by_lists();
     }
 
     /// Undoes `finalize`. The program's driver calls must be held for this too.

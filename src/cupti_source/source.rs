@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::activity::cupti_clock::Clock;
 use super::activity::decode::BufferDecoder;
 use super::activity::silence::Silence;
-use super::bursts::{Bursts, Outset};
+use super::bursts::{Bursts, CuptiUse};
 use super::control::{Control, ControlFlags, Tick};
 use super::ffi::error::SourceError;
 use super::ffi::locate;
@@ -19,6 +19,7 @@ use crate::capture::faults::FaultReporter;
 use crate::capture::queue::{EventQueue, NAMES};
 use crate::capture::user_lines::{self, Silences};
 use crate::capture::{self, pause};
+use crate::cuda::Cuda;
 use crate::cuda::device::Driver;
 use crate::driver_source::hooks::Hooks;
 use crate::host::health::{self, Health};
@@ -74,15 +75,18 @@ impl Attachment {
         let driver = Driver::load()?;
         let cupti = locate::load(settings, driver.cuda_major, environment)?;
         let hooks = if settings.detach == Detach::Off { None } else { Hooks::find() };
-        let outset = Outset::of(settings, hooks, cupti.release())?;
+        let cuda = Cuda::load()
+            .map_err(|error| log::debug(format_args!("graph launches will not be timed whole: {error}")))
+            .ok();
+        let cupti_use = CuptiUse::of(settings, hooks, cuda.as_ref(), cupti.release())?;
         let faults = FaultReporter::new(calls.flush_and_wait);
-        let counting_hooks = hooks.filter(|_| outset.obstacle().is_none());
-        let session = CuptiSession::create(cupti, settings, environment, faults, counting_hooks)?;
+        let counting_hooks = hooks.filter(|_| cupti_use.obstacle().is_none());
+        let session = CuptiSession::create(cupti, cuda, settings, environment, faults, counting_hooks)?;
         EventQueue::get().expect_worker();
-        let bursts = hooks.map(|hooks| Bursts::start(session, hooks, outset));
-        let control = Control::attach(session, bursts, outset, calls.register_early_exit);
+        let bursts = hooks.map(|hooks| Bursts::start(session, hooks, cupti_use));
+        let control = Control::attach(session, bursts, cupti_use, calls.register_early_exit);
         let control = control.inspect_err(|_| _ = bursts.inspect(|bursts| bursts.stop()))?;
-        if outset == Outset::StaysAttached(AttachmentState::NoHooks) {
+        if cupti_use == CuptiUse::StaysAttached(AttachmentState::NoHooks) {
             let (now, state) = (Time::now(), AttachmentState::NoHooks);
             EventQueue::get().post(Event::Attachment(AttachmentChange { start: now, end: now, state }));
         }

@@ -5,13 +5,13 @@ use crate::capture::functions;
 use crate::cuda::{Cuda, Handle};
 
 /// The contexts that a call may end.
-pub struct Endangered {
+pub struct EndingContexts {
     contexts: Vec<Handle>,
     /// The call releases this device's primary context, which usually only lowers a count.
     released_device: Option<u32>,
 }
 
-impl Endangered {
+impl EndingContexts {
     /// `known` are the contexts that the program has used.
     ///
     /// # Safety

@@ -7,7 +7,6 @@ pub enum Purpose {
     Other = 1,
     /// Only CUPTI tells which contexts there are afterwards.
     ChangeContexts,
-    BeginCapture,
     Instantiate,
     /// The call launches a kernel, with the arguments of `cuLaunchKernel` or of `cuLaunchKernelEx`.
     Launch,
@@ -15,14 +14,7 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    const ALL: [Self; 6] = [
-        Self::Other,
-        Self::ChangeContexts,
-        Self::BeginCapture,
-        Self::Instantiate,
-        Self::Launch,
-        Self::ConfiguredLaunch,
-    ];
+    const ALL: [Self; 5] = [Self::Other, Self::ChangeContexts, Self::Instantiate, Self::Launch, Self::ConfiguredLaunch];
 
     pub fn of(function: &str) -> Self {
         let name = functions::plain_name(function);
@@ -32,7 +24,6 @@ impl Purpose {
             "cuLaunchKernelEx" => Self::ConfiguredLaunch,
             "cuCtxCreate" | "cuGreenCtxCreate" | "cuDevicePrimaryCtxRetain" => Self::ChangeContexts,
             _ if role == Role::DestroyContext => Self::ChangeContexts,
-            _ if role == Role::BeginCapture => Self::BeginCapture,
             _ if role == Role::Instantiate => Self::Instantiate,
             _ => Self::Other,
         }
@@ -53,7 +44,7 @@ mod tests {
     fn a_function_has_the_same_purpose_under_each_of_its_names() {
         for (names, purpose) in [
             (["cuEventRecord", "cuEventRecord_ptsz"], Purpose::Other),
-            (["cuStreamBeginCapture", "cuStreamBeginCapture_v2_ptsz"], Purpose::BeginCapture),
+            (["cuLaunchKernel", "cuLaunchKernel_ptsz"], Purpose::Launch),
             (["cuCtxCreate", "cuCtxCreate_v4"], Purpose::ChangeContexts),
             (["cuGraphInstantiate", "cuGraphInstantiateWithParams_ptsz"], Purpose::Instantiate),
         ] {

@@ -7,7 +7,7 @@ use crate::model::event::{AttachmentChange, AttachmentState};
 
 /// A burst records everything for this long.
 const BURST: f64 = 40e6;
-/// CUPTI stays for this long after a capture or a graph's first launch, since more of them usually follow.
+/// CUPTI stays for this long after a capture, since the graph's first launch usually follows.
 const QUIET: f64 = 0.2e9;
 /// Everything is recorded until CUPTI goes. If it has not gone after this long over the budget, sampling takes over for good.
 const PATIENCE: f64 = 60e9;
@@ -87,12 +87,11 @@ impl BurstSchedule {
         }
     }
 
-    /// The program is capturing, or has launched a new graph.
-    pub fn note_new_graph(&mut self) {
+    pub fn note_capture(&mut self) {
         self.stay = self.stay.max(self.elapsed + QUIET);
     }
 
-    /// Asks for a burst soon, for a kernel that has not been timed or after an outlier.
+    /// Asks for a burst soon, for a kernel or graph that has not been timed, or after an outlier.
     pub fn demand(&mut self) {
         self.is_in_demand |= self.phase == Phase::Detached;
     }
@@ -134,7 +133,7 @@ impl BurstSchedule {
         } else if self.wants_cupti(true) {
             self.on_demand.grow();
         }
-        // The program has forced this burst, as by capturing a graph. If it keeps doing so, staying is cheaper.
+        // The program has forced this burst, as by launching a graph with a conditional node. If it keeps doing so, staying is cheaper.
         if self.elapsed * self.budget < self.burst_cost {
             self.set_back();
         } else {

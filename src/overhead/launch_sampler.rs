@@ -59,9 +59,6 @@ struct Choosing {
     /// What `skips_left` began at.
     skips_granted: i64,
     is_detached: bool,
-    /// CUPTI will never be attached, so CUDA events are the only source of kernel times. A kernel that they have timed
-    /// is not timed again until `time_kernels_again`.
-    has_only_events: bool,
     /// This many training steps were to have layers while CUPTI was detached, so the first in the next burst get them.
     put_off_layers: u64,
 }
@@ -89,6 +86,10 @@ pub struct LaunchSampler {
     wants_burst: AtomicBool,
     /// A burst waits until this time for a training step to start.
     layers_awaited_until: AtomicI64,
+    /// CUPTI will never be attached, so CUDA events are the only source of kernel times.
+    has_only_events: AtomicBool,
+    /// Those events have timed a kernel, which is now left alone until `time_kernels_again`.
+    has_resting_kernels: AtomicBool,
     is_restless: bool,
     has_restless_bursts: bool,
 }
@@ -105,17 +106,12 @@ impl LaunchSampler {
             suspects_graphs: AtomicBool::new(false),
             has_suspects: AtomicBool::new(false),
             has_layers: AtomicBool::new(false),
-            choosing: Mutex::new(Choosing {
-                policy,
-                layers,
-                skips_granted: 0,
-                is_detached: false,
-                has_only_events: false,
-                put_off_layers: 0,
-            }),
+            choosing: Mutex::new(Choosing { policy, layers, skips_granted: 0, is_detached: false, put_off_layers: 0 }),
             charged: AtomicU64::new(0),
             wants_burst: AtomicBool::new(false),
             layers_awaited_until: AtomicI64::new(0),
+            has_only_events: AtomicBool::new(false),
+            has_resting_kernels: AtomicBool::new(false),
             is_restless: environment.get(RESTLESS_VARIABLE).is_some_and(|value| value != "bursts"),
             has_restless_bursts: environment.get(RESTLESS_VARIABLE) == Some("bursts"),
         }
@@ -139,13 +135,15 @@ impl LaunchSampler {
 
     /// Tells the sampler that CUPTI will never be attached, as in a process that is to be checkpointed.
     pub fn do_without_records(&self) {
-        lock(&self.choosing).has_only_events = true;
+        self.has_only_events.store(true, Relaxed);
     }
 
     /// With no records, has each kernel timed once more whenever the credit has refilled. Returns true if it did that.
     pub fn time_kernels_again(&self) -> bool {
-        let is_due = self.try_choosing().is_some_and(|it| it.has_only_events && it.policy.has_ample_credit());
+        let is_due = self.has_resting_kernels.load(Relaxed)
+            && self.try_choosing().is_some_and(|it| it.policy.has_ample_credit());
         if is_due {
+            self.has_resting_kernels.store(false, Relaxed);
             self.recorded_kernels.clear();
         }
         is_due
@@ -307,10 +305,11 @@ impl LaunchSampler {
         // The rest of the credit is kept for kernels that have not had their turn.
         if let Launching::Kernel(name) = launching
             && is_timed_whole
-            && choosing.has_only_events
+            && self.has_only_events.load(Relaxed)
             && !choosing.policy.has_ample_credit()
         {
             self.note_recorded(name);
+            self.has_resting_kernels.store(true, Relaxed);
         }
         Decision { is_timed_whole, ..Decision::SKIP }
     }

@@ -116,9 +116,6 @@ impl OverheadController {
                 if self.nodes.len() >= MAX_GRAPHS {
                     self.nodes.clear();
                 }
-                if let Some(bursts) = self.bursts.as_mut().filter(|_| graph.replaces == 0) {
-                    bursts.note_new_graph();
-                }
                 self.nodes.remove(&graph.replaces);
                 self.nodes.insert(graph.number, graph.nodes);
             }
@@ -175,7 +172,7 @@ impl OverheadController {
         }
         if !call.ran_work() {
             if let Some(bursts) = self.bursts.as_mut().filter(|_| call.captured) {
-                bursts.note_new_graph();
+                bursts.note_capture();
             }
             return;
         }

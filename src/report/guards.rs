@@ -6,7 +6,7 @@ use super::Report;
 use super::baseline::{Change, Comparison};
 use crate::model::summary::findings::Kind;
 use crate::model::units::{counted, duration, percent};
-use crate::report::verdict::{all_time, is_partly_unobserved, merge};
+use crate::report::verdict::{all_time, is_partly_unobserved, merge, most_idle_by_estimates};
 
 /// A kernel with less of all kernels' time is too noisy to fail a build for.
 const MIN_SHARE: f64 = 0.01;
@@ -41,9 +41,12 @@ impl Limits {
         };
         let idle = |limit: f64| {
             let of = if is_partly_unobserved(&time) { "the observed time" } else { "the time" };
-            let message =
-                format!("idle {} of {of}, and the limit is {}", percent(time.idle, time.observed()), share(limit));
-            (time.idle as f64 <= limit * time.observed() as f64, message)
+            let ((idle, whole), of) = match most_idle_by_estimates(&report.summaries, &time) {
+                Some(estimate) => (estimate, "the time, going by the estimated work"),
+                None => ((time.idle, time.observed()), of),
+            };
+            let message = format!("idle {} of {of}, and the limit is {}", percent(idle, whole), share(limit));
+            (idle as f64 <= limit * whole as f64, message)
         };
         let checks = [
             ("max-kernel", self.kernel.map(|limit| longest("kernel", time.longest_kernel, limit))),

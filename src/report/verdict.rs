@@ -85,12 +85,14 @@ pub fn headline(summaries: &[Summary]) -> Option<String> {
     let most_idle = most_idle_by_estimates(summaries, &whole);
     let why = match &causes[..] {
         [] => String::new(),
-        [first, ..] if first.nanos >= most_idle.unwrap_or(time.idle) / 2 => format!(", mostly {}", cause(first)),
+        [first, ..] if first.nanos >= most_idle.map_or(time.idle, |(most, _)| most) / 2 => {
+            format!(", mostly {}", cause(first))
+        }
         [only] => format!(", partly {}", cause(only)),
         [first, second, ..] => format!(", partly {} and partly {}", cause(first), cause(second)),
     };
     let idle = match most_idle {
-        Some(most) => format!("up to {} of the time, going by the estimated work", percent(most, wall)),
+        Some((most, wall)) => format!("up to {} of the time, going by the estimated work", percent(most, wall)),
         None => format!("{} of {of}", percent(time.idle, time.observed)),
     };
     Some(match summaries.iter().filter(|summary| !summary.time.is_empty()).count() {
@@ -101,15 +103,16 @@ pub fn headline(summaries: &[Summary]) -> Option<String> {
 }
 
 /// What `auto` observes is no fair sample: it times launches of graphs whole, and few of the gaps around one. Where the
-/// estimated busy time leaves room for much more idle time than that sample has, this gives that time.
-fn most_idle_by_estimates(summaries: &[Summary], whole: &DeviceTime) -> Option<u64> {
+/// estimated busy time leaves room for much more idle time than that sample has, this gives that time, and the time
+/// at work that it is a part of.
+pub fn most_idle_by_estimates(summaries: &[Summary], whole: &DeviceTime) -> Option<(u64, u64)> {
     let time = whole.at_work();
     let wall = time.observed.saturating_add(time.unobserved);
     let busy = total(summaries.iter().flat_map(|summary| &summary.devices).map(|device| device.busy_nanos));
     let most_idle = wall.saturating_sub(busy.saturating_sub(whole.off_duty.busy));
     let share = |part: u64, of: u64| part as f64 / of as f64;
     let is_notable = share(most_idle, wall) > share(time.idle, time.observed) + NOTABLE_IDLE_SHARE;
-    (is_notable && summaries.iter().any(|summary| summary.coverage.counted > 0)).then_some(most_idle)
+    (is_notable && summaries.iter().any(|summary| summary.coverage.counted > 0)).then_some((most_idle, wall))
 }
 
 /// Gives the sentence that follows the headline, with a space before it, or nothing.

@@ -13,6 +13,8 @@ use cupti_otel::internal::model::resource;
 use cupti_otel::internal::model::summary::findings::{DeviceTime, Kind};
 use cupti_otel::internal::model::units::percent;
 use cupti_otel::internal::recording::{Recorder, Recording};
+use cupti_otel::internal::report::Report;
+use cupti_otel::internal::report::guards::Limits;
 use cupti_otel::internal::report::summary::render;
 use cupti_otel::internal::settings::Mode;
 use prost::Message;
@@ -429,17 +431,20 @@ fn time_that_was_not_observed_is_never_shown_as_idle_or_as_all_of_the_time() {
 }
 
 #[test]
-fn the_headline_says_when_the_estimates_leave_far_more_idle_time_than_was_observed() {
+fn the_headline_and_the_guard_go_by_the_estimates_when_they_leave_far_more_idle_time_than_was_observed() {
     let mut summary = replayed(MENDED, &in_mode(Mode::Full)).summary;
     summary.coverage.counted = 100;
     summary.time =
         vec![DeviceTime { compute: 9_000_000, idle: 1_000_000, unobserved: 90_000_000, ..DeviceTime::default() }];
     let mut with_busy = |nanos| {
         summary.devices[0].busy_nanos = nanos;
-        render(std::slice::from_ref(&summary))
+        let ((flaws, timeline), thresholds) = (Default::default(), in_mode(Mode::Full).pipeline.findings);
+        let report = Report { summaries: vec![summary.clone()], flaws, thresholds, timeline };
+        let guard = Limits { idle: Some(0.2), ..Limits::default() }.check(&report, None).remove(0);
+        format!("{} passed: {}", render(&report.summaries), guard.passed)
     };
-    assert_shows(&with_busy(40_000_000), &["idle up to 60% of the time, going by the estimated work"]);
-    assert_shows(&with_busy(85_000_000), &["idle 10% of the 10.0 ms that was observed"]);
+    assert_shows(&with_busy(40_000_000), &["idle up to 60% of the time, going by the estimated work", "passed: false"]);
+    assert_shows(&with_busy(85_000_000), &["idle 10% of the 10.0 ms that was observed", "passed: true"]);
 }
 
 #[test]

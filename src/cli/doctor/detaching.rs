@@ -10,13 +10,11 @@ pub fn check(settings: &Settings) -> Finding {
         return Finding::ok("CUPTI stays attached, as detach is off");
     }
     if !hooks::EXIST {
-        return Finding::ok("CUPTI stays attached, as the driver's hooks exist only for x86-64");
+        return without_hooks(settings, "the driver's hooks exist only for x86-64", None);
     }
     if let Err(error) = hooks::provide() {
-        return Finding::warning(
-            format_args!("CUPTI stays attached, as the driver's hooks cannot be loaded: {error}"),
-            "Set TMPDIR to a folder from which libraries can be loaded",
-        );
+        let fix = "Set TMPDIR to a folder from which libraries can be loaded";
+        return without_hooks(settings, &format!("the driver's hooks cannot be loaded: {error}"), Some(fix));
     }
     match obstacle_in_settings(&settings.source).and_then(|state| state.obstacle()) {
         Some(cause) if settings.source.detach == Detach::Always => Finding::failed(
@@ -28,4 +26,17 @@ pub fn check(settings: &Settings) -> Finding {
         None => Finding::ok("under run, CUPTI is detached where it costs more than the budget")
             .with(["if a program keeps it attached, the summary and the metric cupti_otel.attachment say why"]),
     }
+}
+
+fn without_hooks(settings: &Settings, cause: &str, fix: Option<&str>) -> Finding {
+    if settings.source.detach == Detach::Always {
+        let fix = fix.unwrap_or("Set detach to auto");
+        return Finding::failed(format_args!("nothing would be traced, since detach is always and {cause}"), fix);
+    }
+    let message = format!("CUPTI stays attached, as {cause}");
+    let finding = match fix {
+        Some(fix) => Finding::warning(message, fix),
+        None => Finding::ok(message),
+    };
+    finding.with(["CUPTI 13.0 to 13.3 then lose 32 bytes on each launch of a thread that has made a CUDA graph"])
 }

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use super::Outset;
+use super::CuptiUse;
 use crate::capture::requests;
 use crate::host::sync::{lock, wait_for};
 use crate::model::event::{AttachmentState, Time};
@@ -53,14 +53,14 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub(super) fn new(outset: Outset) -> Self {
+    pub(super) fn new(cupti_use: CuptiUse) -> Self {
         let state = State {
-            cupti: if outset == Outset::NeverAttached { Cupti::Detached } else { Cupti::Attached },
-            obstacle: outset.obstacle(),
+            cupti: if cupti_use == CuptiUse::NeverAttached { Cupti::Detached } else { Cupti::Attached },
+            obstacle: cupti_use.obstacle(),
             next_attempt: None,
             needed_since: None,
             budget: (0, true),
-            is_closed: outset == Outset::NeverAttached,
+            is_closed: cupti_use == CuptiUse::NeverAttached,
         };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_wish_from_before_the_last_change_is_not_followed() {
-        let claims = Claims::new(Outset::MayDetach);
+        let claims = Claims::new(CuptiUse::MayDetach);
         claims.set_budget(1, false);
         assert_eq!(claims.begin_step(2), None);
         assert_eq!(claims.begin_step(1), Some(Step::Detach));
@@ -160,7 +160,7 @@ mod tests {
 
     #[test]
     fn nothing_detaches_past_an_obstacle() {
-        let claims = Claims::new(Outset::MayDetach);
+        let claims = Claims::new(CuptiUse::MayDetach);
         claims.set_budget(0, false);
         claims.add_obstacle(AttachmentState::UnhookedCalls);
         assert_eq!(claims.begin_step(0), None);

@@ -34,9 +34,6 @@ const BACKOFF_FACTOR: u32 = 2;
 const MAX_DOUBLINGS: u32 = 10;
 /// Each cycle loses about 0.6 MiB of device memory and up to 170 KiB of the heap, so this many lose 55 MiB and 16 MiB.
 const MAX_CYCLES: u32 = 96;
-/// A new graph starts a burst at once only within this many cycles. A server may meet new graphs for days, and they
-/// must not use up the cycles that the periodic bursts need.
-const MAX_CYCLES_FOR_GRAPHS: u32 = MAX_CYCLES / 2;
 
 pub struct Cycle {
     pub bursts: &'static Bursts,
@@ -157,7 +154,6 @@ impl Cycle {
         let is_quiet = hold.wait_until_empty(CALLS_TIMEOUT) && session.switch.wait_until_idle() == Idleness::Idle;
         let is_detached = is_quiet && self.finalize(&hold, events)?;
         self.cycles += u32::from(is_detached);
-        self.bursts.has_spare_cycles.store(self.cycles < MAX_CYCLES_FOR_GRAPHS, Relaxed);
         self.report(Some(start), if is_detached { AttachmentState::Detached } else { AttachmentState::Busy });
         Ok(())
     }

@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BURSTS, Bursts};
 use crate::capture::functions::Role;
-use crate::capture::graphs::Unknown;
 use crate::capture::launch_layout::LaunchLayout;
 use crate::capture::open_calls::during_call;
 use crate::cuda::{self, Cuda, Handle, NOT_READY};
@@ -17,7 +16,7 @@ use crate::cupti_source::callbacks;
 use crate::cupti_source::catalog::Function;
 use crate::cupti_source::ffi::abi::{self, CallbackData};
 use crate::cupti_source::quirks::Quirk;
-use crate::driver_source::context_ends::Endangered;
+use crate::driver_source::context_ends::EndingContexts;
 use crate::driver_source::hooks::{Hook, Words};
 use crate::driver_source::purpose::Purpose;
 use crate::driver_source::this_call::{self, ThisCall};
@@ -80,6 +79,7 @@ impl Bursts {
             return None;
         }
         let (launch, id) = (arguments::of_launch(words), callback_id(hook));
+        // This does without the catalog, which `arguments_of` would read at the price of a cache miss.
         let (arguments, kernel) = if is_configured { (words.as_ptr(), words[1]) } else { (launch.as_ptr(), words[0]) };
         let context = self.current_context?.ask();
         let entry = call_data(context, arguments, kernel as *const c_char, self.next_correlation());
@@ -151,24 +151,15 @@ impl Bursts {
         }
     }
 
+    /// A graph whose nodes the driver has listed can be counted without CUPTI, so it waits for the next burst.
     #[inline(always)]
     fn needs_cupti(&self, function: Option<&Function>, purpose: Purpose, words: &Words) -> bool {
-        match purpose {
-            Purpose::ChangeContexts => true,
-            Purpose::BeginCapture | Purpose::Instantiate => self.has_spare_cycles.load(Relaxed),
-            Purpose::Other if function.is_some_and(|function| function.kind == CallKind::Graph) => {
-                match health::guard(|| self.session.graphs.unknown_nodes(words[0] as Handle)).flatten() {
-                    Some(Unknown::OnlyRecordsTell) => true,
-                    Some(Unknown::Listed) => self.has_spare_cycles.load(Relaxed),
-                    None => false,
-                }
-            }
-            Purpose::Other | Purpose::Launch | Purpose::ConfiguredLaunch => false,
-        }
+        let needs_records = || health::guard(|| self.session.graphs.needs_records(words[0] as Handle)) == Some(true);
+        purpose == Purpose::ChangeContexts || (function.is_some_and(|it| it.kind == CallKind::Graph) && needs_records())
     }
 
-    /// Makes a call, and does what CUPTI's resource callbacks would have done. CUPTI cannot always come back for a
-    /// capture or the end of a context.
+    /// Makes a call, and does what CUPTI's resource callbacks would have done. CUPTI does not come back for a
+    /// capture, and cannot always for the end of a context.
     #[inline(always)]
     unsafe fn call_without_resource_callbacks(&self, hook: &Hook, function: &Function, words: &Words) -> u32 {
         // SAFETY: these are the arguments of this function.
@@ -188,13 +179,13 @@ impl Bursts {
     unsafe fn end_context(&self, hook: &Hook, words: &Words) -> u32 {
         let session = self.session;
         // SAFETY: this is passed on from the hook.
-        let (endangered, code) = unsafe {
-            let find = || Some(Endangered::by_call(session.cuda?, hook, words, session.contexts.all()));
+        let (ending, code) = unsafe {
+            let find = || Some(EndingContexts::by_call(session.cuda?, hook, words, session.contexts.all()));
             (health::contain(find).flatten(), hook.call_driver(words))
         };
-        if let Some((endangered, cuda)) = endangered.zip(session.cuda) {
+        if let Some((ending, cuda)) = ending.zip(session.cuda) {
             self.last_context.store(0, Relaxed);
-            health::contain(|| endangered.ended(cuda, code).into_iter().for_each(|it| session.forget_context(it)));
+            health::contain(|| ending.ended(cuda, code).into_iter().for_each(|it| session.forget_context(it)));
         }
         code
     }

@@ -46,22 +46,25 @@ pub struct Bursts {
     last_context: AtomicUsize,
     /// The id that we gave the latest call that CUPTI told of.
     last_correlation: AtomicU32,
-    /// While this holds, CUPTI comes back at once for a new graph, to time its nodes.
-    has_spare_cycles: AtomicBool,
     pub claims: Claims,
 }
 
 /// How CUPTI is to be used, as far as that is known before the program has done anything.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outset {
+pub enum CuptiUse {
     MayDetach,
     StaysAttached(AttachmentState),
     /// The process may be checkpointed, which `Quirk::AttachingBarsCheckpoints` would rule out.
     NeverAttached,
 }
 
-impl Outset {
-    pub fn of(settings: &SourceSettings, hooks: Option<Hooks>, release: Release) -> Result<Self, SourceError> {
+impl CuptiUse {
+    pub fn of(
+        settings: &SourceSettings,
+        hooks: Option<Hooks>,
+        cuda: Option<&Cuda>,
+        release: Release,
+    ) -> Result<Self, SourceError> {
         let avoids_cupti = match settings.detach {
             Detach::Off => return Ok(Self::StaysAttached(AttachmentState::Settings)),
             Detach::Auto => checkpoints::is_linked(),
@@ -70,7 +73,7 @@ impl Outset {
         let can_detach = avoids_cupti || !release.has(Quirk::CannotDetach);
         let obstacle = if hooks.is_none() {
             Some(AttachmentState::NoHooks)
-        } else if !(can_detach && Cuda::load().is_ok_and(|cuda| cuda.can_replace_cupti())) {
+        } else if !(can_detach && cuda.is_some_and(Cuda::can_replace_cupti)) {
             Some(AttachmentState::Unsupported)
         } else {
             obstacle_in_settings(settings)
@@ -98,7 +101,7 @@ pub fn obstacle_in_settings(settings: &SourceSettings) -> Option<AttachmentState
 
 impl Bursts {
     /// Starts watching the hooks. This must come before the session subscribes.
-    pub fn start(session: &'static CuptiSession, hooks: Hooks, outset: Outset) -> &'static Self {
+    pub fn start(session: &'static CuptiSession, hooks: Hooks, cupti_use: CuptiUse) -> &'static Self {
         let bursts = BURSTS.get_or_init(|| Self {
             turnstile: Turnstile::default(),
             session,
@@ -108,8 +111,7 @@ impl Bursts {
             hooks,
             last_context: AtomicUsize::new(0),
             last_correlation: AtomicU32::new(0),
-            has_spare_cycles: AtomicBool::new(true),
-            claims: Claims::new(outset),
+            claims: Claims::new(cupti_use),
         });
         session.profiler.before_each_call(|| BURSTS.get().is_none_or(|bursts| bursts.claims.keep_for_profiler()));
         hooks.set_observer(Some(hooked::on_hook));

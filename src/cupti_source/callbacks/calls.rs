@@ -97,12 +97,7 @@ impl CuptiSession {
             call.is_dynamic = self.graphs.is_dynamic(executable);
             return Launching::Transfer;
         }
-        let (graph, mut need) = self.graphs.version(executable);
-        // The driver's list of nodes is used during a burst too, since CUPTI then records an older graph's copies as
-        // kernels with no size (`Quirk::OlderGraphsCopyWithKernels`).
-        if need == Need::Always && self.has_been_detached() {
-            need = self.graphs.post_listed_nodes(executable);
-        }
+        let (graph, need) = self.graphs.version(executable);
         call.is_dynamic = graph.is_dynamic;
         call.launched = Launched::Graph { number: graph.number };
         Launching::Graph { nodes: graph.nodes, need }

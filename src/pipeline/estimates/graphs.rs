@@ -10,6 +10,7 @@ use super::{Part, What};
 use crate::model::event::{Graph, Op, Recorded, Work};
 use crate::pipeline::directory::Directory;
 use crate::pipeline::item::count_of;
+use crate::semconv;
 
 /// The source forgets graphs at the same number.
 const MAX_GRAPHS: usize = 1 << 16;
@@ -43,6 +44,10 @@ pub struct Template {
     /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph
     /// holds nothing that has records.
     pub was_recorded: bool,
+    /// The nodes have had times of their own.
+    are_nodes_timed: bool,
+    /// Until then, this follows the time of the launches that were timed whole.
+    whole: Tally,
     /// This many of the graph's launches are still with the correlator. The template stays until they have left.
     waiting: u32,
     is_gone: bool,
@@ -137,12 +142,21 @@ impl Graphs {
             0 => (std::mem::take(&mut before.lines), std::mem::take(&mut before.places)),
             _ => (before.lines.clone(), before.places.clone()),
         };
-        let Template { id, has_varied, was_recorded, .. } = *before;
+        let Template { id, has_varied, was_recorded, are_nodes_timed, whole, .. } = *before;
         let unknown_launches = std::mem::take(&mut before.unknown_launches);
         self.forget(replaces);
         if let Some(template) = self.templates.get_mut(&number) {
-            *template =
-                Template { lines, places, id, has_varied, was_recorded, unknown_launches, ..std::mem::take(template) };
+            *template = Template {
+                lines,
+                places,
+                id,
+                has_varied,
+                was_recorded,
+                are_nodes_timed,
+                whole,
+                unknown_launches,
+                ..std::mem::take(template)
+            };
         }
     }
 }
@@ -162,6 +176,9 @@ impl Template {
 
     /// Whether the means have, or will be made to have, whatever a launch takes beyond them.
     pub fn is_erratic(&self) -> bool {
+        if self.whole_nanos().is_some() {
+            return self.whole.is_erratic();
+        }
         self.lines.iter().any(|line| line.tallies[2].is_erratic() || line.tallies[2].mean().is_none())
             || self.lines.is_empty()
     }
@@ -193,6 +210,7 @@ impl Template {
             self.id = op.site.graph;
         }
         let is_timed = ops.iter().all(Op::is_timed);
+        self.are_nodes_timed |= is_timed;
         for Line { what, tallies: [counts, sizes, times], latest } in &mut self.lines {
             let [count, bytes, nanos] = std::mem::take(latest);
             if self.is_current {
@@ -222,12 +240,44 @@ impl Template {
         self.is_current = true;
     }
 
-    pub fn unmeasured(&mut self, parts: &mut Vec<Part>) {
+    /// Learns from a launch that CUDA events have timed whole.
+    pub fn timed_whole(&mut self, nanos: u64) {
+        if !self.are_nodes_timed {
+            self.whole.measured_time(nanos, Recorded::Always);
+        }
+    }
+
+    /// Gives the usual time of a whole launch, if that is all that has been measured of a graph whose nodes are known.
+    fn whole_nanos(&self) -> Option<f64> {
+        self.whole.mean().filter(|_| !self.are_nodes_timed && !self.lines.is_empty())
+    }
+
+    pub fn unmeasured(&mut self, directory: &mut Directory, parts: &mut Vec<Part>) {
+        if let Some(nanos) = self.whole_nanos() {
+            return self.divide(nanos, directory, parts);
+        }
         self.unknown_launches += u64::from(self.lines.is_empty());
         for Line { what, tallies, .. } in &mut self.lines {
             let [count, bytes, nanos] = tallies.each_mut().map(Tally::unmeasured);
             let likely_nanos = tallies[2].mean().unwrap_or(0.0) as u64;
             Part { what: *what, count, bytes, nanos, likely_nanos }.add_to(parts);
+        }
+    }
+
+    /// Divides a launch's time between its nodes, by what they took in other graphs. If some have never been timed, what
+    /// the others leave is theirs together. The sum rests on a measurement, so no later record corrects it.
+    fn divide(&mut self, whole: f64, directory: &mut Directory, parts: &mut Vec<Part>) {
+        let guessed: f64 = self.lines.iter().filter_map(|line| line.tallies[2].mean()).sum();
+        let has_rest = guessed < whole && self.lines.iter().any(|line| line.tallies[2].mean().is_none());
+        let scale = if has_rest { 1.0 } else { whole / guessed.max(1.0) };
+        for Line { what, tallies: [counts, sizes, times], .. } in &mut self.lines {
+            let nanos = (times.mean().unwrap_or(0.0) * scale) as u64;
+            let (count, bytes) = (counts.unmeasured(), sizes.unmeasured());
+            Part { what: *what, count, bytes, nanos, likely_nanos: nanos }.add_to(parts);
+        }
+        if has_rest {
+            let (what, nanos) = (What::Kernel(directory.short_id(semconv::UNTIMED_KERNELS)), (whole - guessed) as u64);
+            Part { what, count: 0, bytes: 0, nanos, likely_nanos: nanos }.add_to(parts);
         }
     }
 }

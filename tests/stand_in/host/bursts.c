@@ -72,12 +72,17 @@ SCENARIO(cycles) {
   if (cupti_otel()) fprintf(stderr, "%ld", rounds);
 }
 
+int cuDevicePrimaryCtxRelease_v2(int device);
+
+/* A call that may change the contexts needs CUPTI at once. */
+static void bring_cupti_back(void) {
+  while (cupti_otel() && !stand_in_has_subscriber()) OK(cuDevicePrimaryCtxRelease_v2(0) || usleep(1000));
+}
+
 static void go_through_a_cycle(int unused) {
   (void)unused;
-  Stream *stream;
-  OK(cudaStreamCreate(&stream));
   step_until_detached();
-  while (cupti_otel() && !stand_in_has_subscriber()) OK(cuGraphExecDestroy(new_graph(stream)));
+  bring_cupti_back();
 }
 
 static void wait_for_a_cycle(void) { on_threads(1, go_through_a_cycle); }
@@ -115,7 +120,6 @@ SCENARIO(forks_and_an_exit_amid_cycles) {
   }
 }
 
-/* Each round has a new graph, which brings CUPTI back only for as long as there are cycles to spare. */
 SCENARIO(cycles_to_the_cap) {
   Stream *stream;
   node = stand_in_kernel("node", MICROSECOND);
@@ -142,9 +146,22 @@ SCENARIO(new_work_while_detached) {
     OK(cudaDeviceSynchronize() || usleep(5000));
   }
   cupti_otel_clear_span();
-  /* The graph's first launch brings CUPTI back, since nothing else can tell its nodes. */
   for (int count = 0; count < 10; count++) OK(cudaGraphLaunch(early, stream));
+  /* The new work has asked for a burst, which comes once the last has been paid for. */
+  while (cupti_otel() && !stand_in_has_subscriber()) step();
   step_until_detached();
+}
+
+/* A server has a graph for each size of batch, and meets them one by one. */
+SCENARIO(new_graphs_while_detached) {
+  Stream *stream;
+  node = stand_in_kernel("node", MILLISECOND);
+  OK(cudaStreamCreate(&stream));
+  step_until_detached();
+  for (int count = 0; count < 20; count++) {
+    OK(cudaGraphLaunch(new_graph(stream), stream) || cudaStreamSynchronize(stream));
+    REQUIRE(!stand_in_has_subscriber());
+  }
 }
 
 SCENARIO(unusual_launches_while_detached) {
@@ -219,11 +236,13 @@ static void wait_long_or_capture(int number) {
   usleep(200000);
   /* These take the fast path, which must leave the captured launches of the same kernel alone. */
   for (int count = 0; count < 10; count++) OK(cudaLaunchKernel(node, (dim3){1, 1, 1}, (dim3){1, 1, 1}, NULL, 0, stream));
+  /* CUPTI cannot come back for this, beside the other thread's wait. */
+  OK(cuDevicePrimaryCtxRelease_v2(0));
   Graph *graph = new_graph(stream);
   for (int count = 0; count < 5; count++) OK(cudaGraphLaunch(graph, stream));
   sleep(2);
   /* CUPTI can come back now, and shows the graph's nodes at last. */
-  while (cupti_otel() && !stand_in_has_subscriber()) OK(cuGraphExecDestroy(new_graph(stream))), usleep(100000);
+  bring_cupti_back();
   OK(cudaGraphLaunch(graph, stream) || cudaStreamSynchronize(stream));
 }
 
@@ -244,8 +263,7 @@ SCENARIO(graph_with_a_copy_across_bursts) {
   OK(cudaGraphInstantiate(&executable, graph, 0) || cudaGraphLaunch(executable, stream));
   step_until_detached();
   for (int count = 0; count < 4; count++) OK(cudaGraphLaunch(executable, stream));
-  /* This brings CUPTI back. */
-  OK(cuGraphExecDestroy(new_graph(stream)));
+  bring_cupti_back();
   for (int count = 0; count < 5; count++) OK(cudaGraphLaunch(executable, stream));
   OK(cudaDeviceSynchronize());
 }
@@ -258,8 +276,6 @@ SCENARIO(launches_after_a_graph) {
   OK(cudaDeviceSynchronize());
   if (cupti_otel()) fprintf(stderr, "%lu", (unsigned long)stand_in_leaked_bytes());
 }
-
-int cuDevicePrimaryCtxRelease_v2(int device);
 
 /* Libraries release the primary context all the time, and only a reset ends it here. */
 SCENARIO(context_released_in_a_capture_and_then_reset) {

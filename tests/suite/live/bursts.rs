@@ -61,6 +61,14 @@ fn the_budget_detaches_cupti_and_work_that_is_new_by_then_is_still_named_timed_a
 }
 
 #[test]
+fn new_graphs_are_counted_and_timed_whole_and_do_not_bring_cupti_back_ahead_of_the_budget() {
+    let outcome = hooked("new_graphs_while_detached").trace();
+    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["node"], 60.0);
+    let seconds = outcome.metrics.by("gpu.kernel.time", "gpu.kernel.name")["(not timed singly)"];
+    assert!((0.03..0.07).contains(&seconds), "{seconds}");
+}
+
+#[test]
 fn cupti_stays_attached_where_it_must_and_the_metric_says_why() {
     use AttachmentState::{NoHooks, Profiler, RecordsSwitched, Settings, SeveralContexts, UnhookedCalls};
     let runs = [

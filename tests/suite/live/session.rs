@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use cupti_otel::internal::capture::faults::FaultReporter;
 use cupti_otel::internal::capture::queue::EventQueue;
+use cupti_otel::internal::cuda;
 use cupti_otel::internal::cupti_source::callbacks::ENTRY_POINTS;
 use cupti_otel::internal::cupti_source::ffi::locate;
 use cupti_otel::internal::cupti_source::session::CuptiSession;
@@ -43,7 +44,9 @@ fn start_and_end_three_times() {
     let (settings, environment) = (Settings::default().source, Environment::capture());
     let major = if std::env::var("LD_LIBRARY_PATH").unwrap().ends_with("V12_8") { 12 } else { 13 };
     let cupti = locate::load(&settings, major, &environment).unwrap();
-    let session = CuptiSession::create(cupti, &settings, &environment, FaultReporter::new(|_| ()), None).unwrap();
+    let session =
+        CuptiSession::create(cupti, cuda::Cuda::load().ok(), &settings, &environment, FaultReporter::new(|_| ()), None)
+            .unwrap();
     for round in 1..=3 {
         session.start(ENTRY_POINTS, true).unwrap();
         launch(c"traced", round);

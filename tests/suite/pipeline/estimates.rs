@@ -237,6 +237,32 @@ fn a_replay_timed_whole_has_a_span_and_is_not_taken_to_be_busy_throughout() {
 }
 
 #[test]
+fn a_listed_graphs_whole_time_is_divided_between_its_nodes_and_a_later_record_adds_nothing() {
+    let untimed = "(not timed singly)";
+    for (nodes, whole, expected) in [
+        (["a", "new"], 50_000, vec![(untimed, 80), ("a", 40), ("new", 10)]),
+        (["a", "new"], 4000, vec![("a", 28), ("new", 10)]),
+        (["a", "a"], 50_000, vec![("a", 130)]),
+    ] {
+        let mut program = Program::auto();
+        define(&mut program, 1, 0, false);
+        replay(&mut program, 1, Recorded::Always, &["a"]);
+        program.wait(400);
+        define(&mut program, 2, 0, false);
+        let listed = nodes.map(|node| (program.kernel(node), 1)).into();
+        program.event(Event::GraphNodes { number: 2, nodes: listed });
+        replay(&mut program, 2, Recorded::No, &[]);
+        let op = program.op(Work::Graph, 0);
+        program.undelivered.push(Op { timing: Timing::Event, end: Time(op.start.0 + whole), ..op });
+        replay(&mut program, 2, Recorded::No, &[]);
+        replay(&mut program, 2, Recorded::Always, &nodes);
+        let times = program.finish().metrics.by("gpu.kernel.time", "gpu.kernel.name");
+        let micros: Vec<_> = times.iter().map(|(name, seconds)| (&**name, (seconds * 1e6).round() as u32)).collect();
+        assert_eq!(micros, expected);
+    }
+}
+
+#[test]
 fn a_window_late_in_a_group_still_gets_its_spans() {
     let mut program = Program::auto();
     (program.parent, program.recorded) = (Some(span(1)), Recorded::No);
