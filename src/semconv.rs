@@ -90,7 +90,7 @@ attributes! { SPAN_ATTRIBUTES:
     STEP_TOKENS = "gpu.step.tokens", "Tokens that the step ran";
     STEP_PREFILL_TOKENS = "gpu.step.prefill_tokens", "Those of them that were prompts'";
     STEP_HAS_LAYERS = "gpu.step.has_layers", "True on a training step that was recorded with its layers";
-    STEP_MEMORY_ALLOCATED = "gpu.step.memory.allocated", "Bytes in PyTorch's tensors at the end of a training step, over all its GPUs";
+    STEP_MEMORY_ALLOCATED = "gpu.step.memory.allocated", "Bytes in PyTorch's tensors after a training step's update, or at its end if it has none, over all its GPUs";
     STEP_MEMORY_RESERVED = "gpu.step.memory.reserved", "Bytes that its allocator then had from the driver";
     STEP_MEMORY_PEAK = "gpu.step.memory.peak", "The most bytes in tensors until then, since the program began or reset PyTorch's peak";
     PHASE_NAME = "gpu.phase.name", "On a phase and its layers: `data`, `forward`, `backward`, `optimizer` or `checkpoint`";
@@ -208,7 +208,7 @@ metrics! {
     MEMCPY_IO_METRIC = "gpu.memcpy.io", Counter, "By", [HW_ID, MIG_ID, MEMCPY_DIRECTION], "Bytes copied";
     MEMSET_IO_METRIC = "gpu.memset.io", Counter, "By", [HW_ID, MIG_ID], "Bytes set";
     MEMORY_ALLOCATED_METRIC = "gpu.memory.allocated", UpDownCounter, "By", [HW_ID, MIG_ID], "Device and managed memory that this process holds";
-    ALLOCATOR_ALLOCATED_METRIC = "gpu.allocator.allocated", UpDownCounter, "By", [HW_ID, MIG_ID], "Memory in PyTorch's tensors at the end of the latest training step";
+    ALLOCATOR_ALLOCATED_METRIC = "gpu.allocator.allocated", UpDownCounter, "By", [HW_ID, MIG_ID], "Memory in PyTorch's tensors in the latest training step, as on its span";
     ALLOCATOR_RESERVED_METRIC = "gpu.allocator.reserved", UpDownCounter, "By", [HW_ID, MIG_ID], "Memory that its allocator then had from the driver";
     ALLOCATOR_PEAK_METRIC = "gpu.allocator.peak", UpDownCounter, "By", [HW_ID, MIG_ID], "The most in tensors until then, since the program began or reset PyTorch's peak";
     COLLECTIVE_TIME_METRIC = "gpu.collective.time", Counter, "s", [COLLECTIVE_OPERATION], "Time that NCCL's kernels ran, waits included";

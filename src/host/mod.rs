@@ -3,6 +3,7 @@
 mod environment;
 pub mod epoch;
 pub mod health;
+pub mod heap;
 pub mod loader;
 pub mod log;
 pub mod memory;

@@ -17,8 +17,8 @@ use crate::cupti_source::activity::decode::BufferDecoder;
 use crate::cupti_source::ffi::abi;
 use crate::cupti_source::ffi::error::SourceError;
 use crate::driver_source::turnstile::Hold;
-use crate::host::log;
 use crate::host::sync::lock;
+use crate::host::{heap, log};
 use crate::model::event::{AttachmentChange, AttachmentState, Event, Time};
 use crate::overhead::Phase;
 
@@ -34,6 +34,8 @@ const BACKOFF_FACTOR: u32 = 2;
 const MAX_DOUBLINGS: u32 = 10;
 /// Each cycle loses about 0.6 MiB of device memory and up to 170 KiB of the heap, so this many lose 55 MiB and 16 MiB.
 const MAX_CYCLES: u32 = 96;
+/// Attaching again took 16 MiB of this thread's heap on CUPTI 13.0.85, of which 13 stayed resident after detaching.
+const CUPTIS_HEAP_BYTES: usize = 24 << 20;
 
 pub struct Cycle {
     pub bursts: &'static Bursts,
@@ -96,6 +98,9 @@ impl Cycle {
             let is_attached = !session.switch.is_detached();
             self.failures = if is_attached || step == Step::Detach { 0 } else { MAX_DOUBLINGS.min(self.failures + 1) };
             claims.finish_step(step, is_attached, began.elapsed() * (BACKOFF_FACTOR << self.failures));
+            if step == Step::Detach && !is_attached {
+                heap::release_free_pages(CUPTIS_HEAP_BYTES);
+            }
         }
         if let Some(obstacle) = claims.obstacle().filter(|_| !self.state.is_final() && !session.switch.is_detached()) {
             if obstacle == AttachmentState::UnhookedCalls && self.cycles > 0 {

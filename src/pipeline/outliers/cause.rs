@@ -214,6 +214,13 @@ impl Case<'_> {
             let evidence = format!("Python's garbage collector ran for {}.", duration(sample.parts.collecting_garbage));
             return explained_by(Cause::GarbageCollection, evidence);
         }
+        if self.is_most(host) && !self.is_most(host.saturating_sub(episode.unseen_wait.nanos)) {
+            let evidence = format!(
+                "It made no call for {} after queueing a host function, and may have waited for launches that were not timed.",
+                duration(episode.unseen_wait.nanos)
+            );
+            return Explanation { cause: Cause::Unknown, evidence, suspects: episode.unseen_wait.suspects.clone() };
+        }
         if self.is_most(host) {
             let evidence = format!(
                 "The host spent {} outside CUDA, where {} is usual.",

@@ -42,6 +42,15 @@ pub struct UntimedExcess {
     pub suspects: Suspects,
 }
 
+/// Time between calls in which the host may have waited for a host function, behind launches that were not timed.
+#[derive(Default)]
+pub struct UnseenWait {
+    pub nanos: u64,
+    longest: u64,
+    /// These are the launches before the longest such time. They are filled in when their run ends.
+    pub suspects: Option<Suspects>,
+}
+
 pub struct Episode {
     pub number: u64,
     pub kind: Kind,
@@ -67,6 +76,11 @@ pub struct Episode {
     /// This is the longest time from the end of one call to the end of the next, with that call's thread.
     pub longest_silence: Option<(u64, ThreadId)>,
     waiting: u64,
+    /// The latest call queued a host function. JAX waits for one of those, and makes no call that waits.
+    may_await_host_function: bool,
+    /// All of its work that has been timed was done by then.
+    timed_work_end: Time,
+    pub unseen_wait: UnseenWait,
     /// This is the part of `waiting` that went to calls which launch nothing and wait for nothing, such as allocations.
     pub in_other_calls: u64,
     pub slowest_other_call: (u64, NameId),
@@ -106,6 +120,9 @@ impl Episode {
             last_call_end: start,
             longest_silence: None,
             waiting: 0,
+            may_await_host_function: false,
+            timed_work_end: start,
+            unseen_wait: UnseenWait::default(),
             in_other_calls: 0,
             slowest_other_call: (0, NameId::UNKNOWN),
             in_loads: 0,
@@ -140,6 +157,8 @@ impl Episode {
         if self.longest_silence.is_none_or(|(longest, _)| longest < silence) && !directory.is_autograd(call.thread) {
             self.longest_silence = Some((silence, call.thread));
         }
+        self.add_wait_for_host_function(call.start);
+        self.may_await_host_function = call.kind == CallKind::HostFunction;
         self.last_call_end = self.last_call_end.max(call.end);
         if call.waits()
             || call.module_bytes > 0
@@ -164,12 +183,29 @@ impl Episode {
         self.awaits_measurement |= launch.unrecorded().is_some();
         for op in launch.ops.iter().filter(|op| op.is_timed()) {
             self.end = self.end.max(op.end);
+            self.timed_work_end = self.timed_work_end.max(op.end);
             if op.work != Work::Graph {
                 self.gpu = self.gpu.saturating_add(op.nanos());
                 if self.longest_operation.is_none_or(|(longest, _)| longest < op.nanos()) {
                     self.longest_operation = Some((op.nanos(), op.work));
                 }
             }
+        }
+    }
+
+    /// Takes the time from the latest call until `next`. After a host function, it is a wait for as long as the GPU was at work.
+    #[inline]
+    fn add_wait_for_host_function(&mut self, next: Time) {
+        if !self.may_await_host_function || next < self.last_call_end + SLOW_CALL {
+            return;
+        }
+        let busy_until = self.timed_work_end.clamp(self.last_call_end, next);
+        self.waiting = self.waiting.saturating_add(busy_until.nanos_since(self.last_call_end));
+        let (unseen, wait) =
+            (if self.awaits_measurement { next.nanos_since(busy_until) } else { 0 }, &mut self.unseen_wait);
+        wait.nanos = wait.nanos.saturating_add(unseen);
+        if unseen > wait.longest {
+            (wait.longest, wait.suspects) = (unseen, None);
         }
     }
 
@@ -204,15 +240,10 @@ impl Episode {
         if is_shared {
             self.doubtful = self.doubtful.saturating_add(excess);
         } else if excess > self.untimed_excess.as_ref().map_or(SLOW_CALL.as_nanos() as u64, |known| known.nanos) {
-            // The latest launches come first, since the wait that showed the excess came soonest after them.
-            let mut kernels = Vec::new();
-            for &kernel in run.kernels.iter().rev() {
-                if !kernels.contains(&kernel) {
-                    kernels.push(kernel);
-                }
-            }
-            self.untimed_excess =
-                Some(UntimedExcess { nanos: excess, suspects: Suspects { kernels, has_graph: run.has_graph } });
+            self.untimed_excess = Some(UntimedExcess { nanos: excess, suspects: suspects_in(run) });
+        }
+        if self.unseen_wait.longest > 0 {
+            self.unseen_wait.suspects.get_or_insert_with(|| suspects_in(run));
         }
     }
 
@@ -250,11 +281,24 @@ impl Episode {
 
     /// The step or range has ended on the host. Any time after that is the GPU's.
     pub fn end_on_host(&mut self, time: Time) {
+        self.add_wait_for_host_function(time);
+        self.may_await_host_function = false;
         self.end = self.end.max(time);
         self.last_call_end = self.last_call_end.max(time);
         self.is_exempt |= self.was_interrupted;
         self.has_ended = true;
     }
+}
+
+/// The latest launches come first, since the wait that showed the excess came soonest after them.
+fn suspects_in(run: &Run) -> Suspects {
+    let mut kernels = Vec::new();
+    for &kernel in run.kernels.iter().rev() {
+        if !kernels.contains(&kernel) {
+            kernels.push(kernel);
+        }
+    }
+    Suspects { kernels, has_graph: run.has_graph }
 }
 
 impl Workload {

@@ -102,6 +102,24 @@ SCENARIO(launch_across_a_cycle) {
   OK(cudaDeviceSynchronize());
 }
 
+static long resident_kib(void) {
+  long pages;
+  FILE *file = fopen("/proc/self/statm", "r");
+  REQUIRE(fscanf(file, "%*d %ld", &pages) == 1 && !fclose(file));
+  return pages * (sysconf(_SC_PAGESIZE) / 1024);
+}
+
+SCENARIO(memory_across_a_cycle) {
+  step_until_detached();
+  flush();
+  long before = resident_kib();
+  bring_cupti_back();
+  REQUIRE(!cupti_otel() || resident_kib() > before + 8192);
+  step_until_detached();
+  flush();
+  REQUIRE(resident_kib() < before + 4096);
+}
+
 static void *step_for_ever(void *unused) {
   for (;;) step();
   return unused;

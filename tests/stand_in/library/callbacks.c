@@ -189,6 +189,7 @@ int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
 
 int cuptiSubscribe(void **handle, Callback callback, void *user) {
   if (is_finalized && launches_under_way) misuse("attaching again crashes a program whose threads are launching");
+  if (is_finalized) note_attaching_again();
   is_finalized = false;
   TRY(scripted_failure(__func__));
   if (subscriber || getenv("STAND_IN_OTHER_TOOL")) return MULTIPLE_SUBSCRIBERS;

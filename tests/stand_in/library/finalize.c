@@ -7,8 +7,17 @@ atomic_bool is_finalized;
 atomic_uint times_finalized, finalized_after_a_switch;
 atomic_bool has_replayed_unrecorded;
 static _Atomic uint64_t leaked_bytes;
+static void *working_memory;
 /* This is one more than `times_finalized` was when the thread last instantiated a graph under a subscriber. */
 static _Thread_local unsigned leaks_until;
+
+/* CUPTI takes some 10 MiB of the attaching thread's heap, in which smaller blocks keep it from being trimmed. */
+void note_attaching_again(void) {
+  enum { WORKING_BYTES = 10 << 20 };
+  /* Once so large a block has been freed, `malloc` takes the next from the heap. */
+  free(memset(malloc(WORKING_BYTES + 4096), 1, 1));
+  working_memory = memset(malloc(WORKING_BYTES), 1, WORKING_BYTES);
+}
 
 int cuptiFinalize(void) {
   TRY(refusal(__func__));
@@ -18,6 +27,7 @@ int cuptiFinalize(void) {
   if (captures || is_sampling()) misuse("cuptiFinalize was called during a capture or PC sampling");
   if (has_runtime_callbacks()) misuse("cuptiFinalize corrupts the heap under a thread that enters a callback");
   if (atomic_exchange(&has_replayed_unrecorded, false) && CUPTI_VERSION >= 130000) finalized_after_a_switch++;
+  free(working_memory), working_memory = NULL;
   forget_activity();
   forget_subscriber();
   times_finalized++;

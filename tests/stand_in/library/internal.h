@@ -197,6 +197,7 @@ void record_work(const Work *work, const Run *run, bool even_if_disabled);
 
 extern atomic_bool is_finalized, has_replayed_unrecorded;
 extern atomic_uint finalized_after_a_switch;
+void note_attaching_again(void);
 void note_instantiation(void);
 void note_launch(void);
 /* These are in activity.c and callbacks.c. */

@@ -112,6 +112,11 @@ fn the_cycles_and_so_their_memory_have_a_cap() {
 }
 
 #[test]
+fn the_memory_that_cupti_takes_in_a_burst_goes_back_to_the_system() {
+    assert_eq!(hooked("memory_across_a_cycle").trace().summary().coverage.detachments, 2);
+}
+
+#[test]
 fn a_fault_and_a_shutdown_need_no_cupti() {
     let faulted = hooked("fault_while_detached").start().finish();
     assert_eq!(faulted.summary().failed_calls.len(), 1, "{:?}", faulted.summary().failed_calls);

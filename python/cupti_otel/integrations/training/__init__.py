@@ -3,7 +3,7 @@
 `steps.py` decides where steps and phases begin. It hears of the loop from `loop.py` (loaders, backward passes,
 optimizers and checkpoints), `modules.py` (calls of modules) and `compiled.py` (calls of compiled code). In the steps
 that the library asks for, `layers.py` says which layer is running, under the name that `names.py` gives it.
-`memory.py` reads the allocator at the end of each step, and `growth.py` finds the lines behind a leak.
+`memory.py` reads the allocator once in each step, and `growth.py` finds the lines behind a leak.
 
 Nothing here changes a tensor or stores anything on a model, so results, pickles and copies are as they are untraced.
 """

@@ -1,4 +1,4 @@
-"""Tells the library what PyTorch's allocator holds at the end of each step, and when it runs out.
+"""Tells the library what PyTorch's allocator holds in each step, and when it runs out.
 
 The driver sees only the large blocks that PyTorch caches, so a leak or a peak shows late there, or not at all. We only
 read the allocator's counters. None is reset, and nothing here starts CUDA.
@@ -26,17 +26,17 @@ class _Reader:
     def __init__(self) -> None:
         self._due_ns = 0
         self._readings = 0
+        # This has each device and its figures, until the step ends.
+        self._reading: list[tuple[int, int, int, int]] = []
         # This is the least that a reading has taken, since any one of them may be interrupted.
         self._cost_ns = DEVICES_INTERVAL_NS
         self._devices: list[int] = []
         self._devices_due_ns = 0
         self.search: Search | None = None
 
-    def end_step(self, api: _abi.Api) -> None:
-        if self.search:
-            self._go_on_searching(api, self.search)
+    def read(self) -> None:
         began = perf_counter_ns()
-        if began < self._due_ns:
+        if self._reading or began < self._due_ns:
             return
         if began >= self._devices_due_ns:
             self._devices = [
@@ -44,11 +44,19 @@ class _Reader:
             ]
             self._devices_due_ns = began + DEVICES_INTERVAL_NS
             began = perf_counter_ns()
-        wishes = [api.step_memory(device, *_figures(device)) for device in self._devices]
-        self._cost_ns = min(self._cost_ns, (perf_counter_ns() - began) // max(len(wishes), 1))
+        self._reading = [(device, *_figures(device)) for device in self._devices]
+        self._cost_ns = min(self._cost_ns, (perf_counter_ns() - began) // max(len(self._devices), 1))
         self._readings += 1
         if self._readings > UNSPACED_READINGS:
-            self._due_ns = began + self._cost_ns * len(wishes) * READING_SPACING
+            self._due_ns = began + self._cost_ns * len(self._devices) * READING_SPACING
+
+    def end_step(self, api: _abi.Api, has_reading: bool) -> None:
+        if self.search:
+            self._go_on_searching(api, self.search)
+        if not has_reading:
+            self.read()
+        reading, self._reading = self._reading, []
+        wishes = [api.step_memory(*figures) for figures in reading]
         if any(wishes) and not self.search:
             self.search = Search(api)
 
@@ -78,15 +86,21 @@ def _figures(device: int) -> tuple[int, int, int]:
 _READER = _Reader()
 # If the allocator fails us, steps and phases go on without it.
 _INTEGRATION = Integration("training memory", "torch", "steps will lack PyTorch's memory figures")
-_guarded_end_step = _INTEGRATION.guard(_READER.end_step)
+_guarded_read, _guarded_end_step = _INTEGRATION.guard(_READER.read), _INTEGRATION.guard(_READER.end_step)
 # This is true once the program has started CUDA, with an allocator that keeps figures.
 _has_figures = False
 
 
-def end_step(api: _abi.Api) -> None:
+def after_update() -> None:
+    """Takes the step's reading now, while the GPU has work queued. At the step's end it is often waiting for the host."""
+    if _has_figures:
+        _guarded_read()
+
+
+def end_step(api: _abi.Api, *, has_reading: bool) -> None:
     """Must be called just before the library is told that the step has ended."""
     if _has_figures:
-        _guarded_end_step(api)
+        _guarded_end_step(api, has_reading)
 
 
 def follow(training: Integration) -> None:

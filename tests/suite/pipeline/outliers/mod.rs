@@ -59,6 +59,24 @@ fn a_slow_kernel_with_no_record_is_measured_in_its_request_and_once_in_the_total
 }
 
 #[test]
+fn a_wait_for_a_host_function_is_never_blamed_on_the_host() {
+    for (recorded, kernel, cause) in [
+        (Recorded::Always, millis(100), "gpu_work"),
+        (Recorded::Always, USUAL_KERNEL, "host"),
+        (Recorded::No, millis(100), "unknown"),
+    ] {
+        let (found, evidence) = explain(|server| {
+            server.program.recorded = recorded;
+            server.launch("filter", kernel);
+            let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
+            server.program.event(Event::Call(Call { stream: Stream::Unknown, ..call }));
+            server.rest(100);
+        });
+        assert_eq!(found, cause, "{evidence}");
+    }
+}
+
+#[test]
 fn any_wait_or_a_probe_alone_measures_it() {
     let waits: [fn(Call) -> Call; 3] = [
         |call| Call { kind: CallKind::Synchronize, stream: Stream::All, ..call },
