@@ -1,7 +1,8 @@
 """What tracing costs a real vLLM server on a GPU, beside vLLM's own `torch.profiler` option and Nsight Systems.
 
 Servers of one kind differ by several percent, so there are several of each. They share the GPU, and take turns on it in
-shuffled order, with their engines on the same core. All have vLLM's own tracing on, and a model of Llama 3.2 1B's shape with random weights.
+shuffled order, with their engines on the same core. All have vLLM's own tracing on, and a model of Llama 3.2 1B's shape
+with random weights.
 
 One request of each batch is streamed, and the times between its tokens are taken at the client. If all were streamed,
 the HTTP server would set the pace.

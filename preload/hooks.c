@@ -39,7 +39,11 @@ extern const char stubs[] __attribute__((visibility("hidden")));
 static unsigned hook_count;
 static hook_observer observer;
 
-static bool starts_with(const char *text, const char *prefix) { return !strncmp(text, prefix, strlen(prefix)); }
+/* Some libraries look a function up before each launch. Most prefixes differ by the third letter, sooner than `strlen` ends. */
+static bool starts_with(const char *text, const char *prefix) {
+  while (*prefix && *prefix == *text) prefix++, text++;
+  return !*prefix;
+}
 
 EXPORTED void cupti_otel_hooks_observe(hook_observer new_observer) { STORE(observer, new_observer); }
 

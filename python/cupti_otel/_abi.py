@@ -10,7 +10,7 @@ from . import _log
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from ctypes import Array, c_char
+    from ctypes import Array, c_char, c_uint32
 
     Items = bytes | None
     StartStep = Callable[[bytes, int, int, int, bytes, Items, Items, Items, Items, int], int]
@@ -50,7 +50,7 @@ class Api:
             raise OSError(f"{path} is older than this module")
         # Only calls that wait give up the GIL: getting it back can take milliseconds.
         waits, quick = CFUNCTYPE, PYFUNCTYPE
-        self._record = c_char * len(EMPTY)
+        self._record, self._step = c_char * len(EMPTY), c_uint32
         self._thread_context = quick(c_size_t)(table[1])
         self.set_collecting: Callable[[int], None] = waits(None, c_int)(table[2])
         self.flush: Callable[[int], int] = waits(c_int, c_uint32)(table[3])
@@ -85,8 +85,10 @@ class Api:
         self.found_growth: Callable[[bytes | None, int, bytes | None, int], None] = found_growth(table[26])
         self.is_own_code: Callable[[bytes], int] = quick(c_int, c_char_p)(table[27])
 
-    def thread_context(self) -> Array[c_char]:
-        return self._record.from_address(self._thread_context())
+    def thread_context(self) -> tuple[Array[c_char], c_uint32]:
+        """Gives the calling thread's record, and the step within it."""
+        address = self._thread_context()
+        return self._record.from_address(address), self._step.from_address(address + SPAN.size)
 
 
 def _library_path() -> str | None:

@@ -1,7 +1,8 @@
 """Each thread's slot: the record that the library reads at every CUDA call.
 
 The truth is in two context variables, OpenTelemetry's and the step's. The slot is a copy, written when one of them
-changes and when the thread switches to another `contextvars.Context`.
+changes and when the thread switches to another `contextvars.Context`. An inference engine's step belongs to its thread,
+and is kept in the slot itself, which costs each step much less.
 
 C code can enter a context unseen, and will then leave it unseen too. A value published in between would stay behind as
 a wrong parent. So a value is published only if it also holds in the last context that we saw the thread enter.
@@ -14,7 +15,7 @@ from _thread import _local
 from contextvars import ContextVar
 
 from . import _abi, _spans
-from ._abi import NO_STEP
+from ._abi import NO_STEP, STEP
 from ._spans import ABSENT, NO_CONTEXT
 
 TYPE_CHECKING = False
@@ -33,13 +34,15 @@ ON_EACH_THREAD: list[Callable[[Slot], None]] = []
 
 
 class Slot:
-    __slots__ = ("entered", "joined_late", "memory")
+    __slots__ = ("engine_step", "entered", "joined_late", "memory", "step_in_memory")
 
     # Until a step is used, a switch writes only the span.
     steps_are_used = False
 
     def __init__(self, api: _abi.Api) -> None:
-        self.memory = api.thread_context()
+        self.memory, self.step_in_memory = api.thread_context()
+        # This is the id of the engine's step that the thread is in, or 0.
+        self.engine_step = 0
         # The last context that we saw the thread enter. None is the thread's own context.
         self.entered: Entered | None = None
         # A slot that is made inside a task's step will not see that step end, so its content cannot be trusted later.
@@ -49,6 +52,8 @@ class Slot:
     def enter(self, context: Entered) -> None:
         self.entered = context
         current, step = context.get(_spans.variable, NO_CONTEXT), context.get(CURRENT_STEP, NO_STEP)
+        if self.engine_step:
+            step = STEP.pack(self.engine_step)
         try:
             self.memory.raw = current.get(_spans.span_key, ABSENT)._cupti_otel + step
         except Exception:
@@ -62,6 +67,8 @@ class Slot:
                 current = NO_CONTEXT
             if entered.get(CURRENT_STEP, NO_STEP) is not step:
                 step = NO_STEP
+        if self.engine_step:
+            step = STEP.pack(self.engine_step)
         try:
             self.memory.raw = current.get(_spans.span_key, ABSENT)._cupti_otel + step
         except Exception:

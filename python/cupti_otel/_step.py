@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 from . import _abi, _log, _spans, _switches
-from ._abi import ATTRIBUTE, EMPTY, NO_STEP, STEP
+from ._abi import ATTRIBUTE, NO_STEP, STEP
 from ._slot import CURRENT_STEP, Slot, own_slot
 
 TYPE_CHECKING = False
@@ -69,7 +69,7 @@ class Step:
     def end(self) -> None:
         """Ends the step. It does nothing if the step is not open."""
         if self._open:
-            end_packed(self._open.pop())
+            _leave(self._open.pop())
 
     def __enter__(self) -> None:
         self.start()
@@ -111,31 +111,12 @@ def request_finished(request: Request) -> None:
             _log.warn("a request's `gpu steps` span will be late", error)
 
 
-def packed_steps() -> _abi.Api | None:
-    """Gives what `start_packed` needs, or None if there can be no steps. An integration asks once, not in each step."""
-    api = _abi.api()
-    return api if api and _switches.follow() else None
-
-
-def start_packed(api: _abi.Api, name: bytes, records: bytes, tokens: bytes, prefill: bytes, number: int) -> Handle:
-    """Starts a step for an integration, which keeps each request's record ready so that a step needs no loop.
-
-    For each request, `tokens` has a `uint32_t` and `prefill` a byte.
-    """
-    count = len(prefill)
-    if len(records) != count * len(EMPTY) or len(tokens) != count * 4:
-        raise ValueError("a step's records, tokens and prefill flags do not match")
-    step = api.start_described_step(name, len(name), number, count, records, None, tokens, prefill, None, 0)
-    return _enter(api, step)
-
-
-def end_packed(handle: Handle) -> None:
+def _leave(handle: Handle) -> None:
     api, step, own, outer = handle
     # A step may end in another context than it started in, as an abandoned generator's does.
     if CURRENT_STEP.get() == own:
         CURRENT_STEP.set(outer)
-        slot = own_slot()
-        slot.return_to(slot.entered)
+        own_slot().refresh()
     api.end_step(step)
 
 

@@ -16,6 +16,7 @@ use super::other_tools;
 use super::quirks::Release;
 use super::session::CuptiSession;
 use crate::capture::faults::FaultReporter;
+use crate::capture::python::Python;
 use crate::capture::queue::{EventQueue, NAMES};
 use crate::capture::user_lines::{self, Silences};
 use crate::capture::{self, pause};
@@ -91,8 +92,11 @@ impl Attachment {
             EventQueue::get().post(Event::Attachment(AttachmentChange { start: now, end: now, state }));
         }
         let state = if pause::is_collecting() { SourceState::Tracing } else { SourceState::Paused };
-        let controller =
-            session.launch_sampler.as_ref().zip(settings.overhead_budget).map(|(it, budget)| it.new_controller(budget));
+        let controller = session
+            .launch_sampler
+            .as_ref()
+            .zip(settings.overhead_budget)
+            .map(|(it, budget)| it.new_controller(budget, Python::is_present()));
         Ok(Self { control, state, attached: Some(Attached { session, driver, controller, bursts, calls }) })
     }
 

@@ -5,6 +5,8 @@ use crate::capture::functions::{self, Role};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Other = 1,
+    /// The call matters only if it fails. That depends on the settings too, so `of` never gives this.
+    WatchForFaults,
     /// Only CUPTI tells which contexts there are afterwards.
     ChangeContexts,
     Instantiate,
@@ -14,7 +16,14 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    const ALL: [Self; 5] = [Self::Other, Self::ChangeContexts, Self::Instantiate, Self::Launch, Self::ConfiguredLaunch];
+    const ALL: [Self; 6] = [
+        Self::Other,
+        Self::WatchForFaults,
+        Self::ChangeContexts,
+        Self::Instantiate,
+        Self::Launch,
+        Self::ConfiguredLaunch,
+    ];
 
     pub fn of(function: &str) -> Self {
         let name = functions::plain_name(function);

@@ -17,8 +17,17 @@ const UNTRIED_RECORD: f64 = 2500.0;
 /// What CUPTI takes merely by being attached.
 const ATTACHED_LAUNCH: f64 = 150.0;
 const ATTACHED_NODE: f64 = 200.0;
-/// This is what a traced call costs in the driver's hooks, with CUPTI detached.
-const HOOKED_CALL: f64 = 200.0;
+/// The next five are in units of the time that the driver takes for a launch, since hosts differ threefold. They come
+/// from turning each part off in turn under vLLM, and from a profile of the training benchmark.
+///
+/// With CUPTI detached, these are the hooks' prices for a kernel launch and for any other traced call.
+const HOOKED_LAUNCH: f64 = 0.25;
+const HOOKED_CALL: f64 = 0.7;
+/// These are the prices of our Python code in a batching step, and in a training step.
+const PYTHON_STEP: f64 = 8.0;
+const PYTHON_TRAINING_STEP: f64 = 40.0;
+/// With CUPTI detached, this is the host's part of timing a launch by two events.
+const HOOKED_EVENTS: f64 = 2.0;
 /// These are the prices on the device of a record, and of a pair of CUDA events.
 const LAUNCH_ON_DEVICE: f64 = 1000.0;
 const NODE_ON_DEVICE: f64 = 350.0;
@@ -34,8 +43,6 @@ const WATCHED_LAUNCHES: usize = 1 << 12;
 pub struct Price {
     pub callbacks: f64,
     pub attachment: f64,
-    /// This takes the place of both of those while CUPTI is detached.
-    pub hooks: f64,
     pub records: f64,
     pub events: f64,
     /// How long the work itself is likely to take.
@@ -104,7 +111,9 @@ pub struct CostModel {
     exposure: f64,
     op_durations: Mean<8192>,
     op_nanos: f64,
-    callbacks: f64,
+    /// The time that the driver takes for a launch on this host.
+    launch_nanos: f64,
+    pub is_detached: bool,
     launch_record: f64,
     switch: Mean<16>,
 }
@@ -127,7 +136,8 @@ impl Default for CostModel {
             exposure: 1.0,
             op_durations: Mean::default(),
             op_nanos: 0.0,
-            callbacks: CALLBACKS * USUAL_LAUNCH,
+            launch_nanos: USUAL_LAUNCH,
+            is_detached: false,
             launch_record: UNTRIED_RECORD,
             switch: Mean::default(),
         }
@@ -138,12 +148,11 @@ impl CostModel {
     /// Gives the price of a plain launch, or of launching a graph with this many nodes.
     #[inline]
     pub fn of(&self, nodes: Option<u32>) -> Price {
-        let (felt, callbacks) = (self.exposure, self.callbacks * self.exposure);
+        let (felt, callbacks) = (self.exposure, self.in_launches(CALLBACKS));
         match nodes.map(f64::from) {
             None => Price {
                 callbacks,
                 attachment: ATTACHED_LAUNCH * felt,
-                hooks: HOOKED_CALL * felt,
                 records: self.launch_record * felt + LAUNCH_ON_DEVICE * (1.0 - felt),
                 events: 0.0,
                 device_nanos: self.op_nanos,
@@ -151,7 +160,6 @@ impl CostModel {
             Some(nodes) => Price {
                 callbacks,
                 attachment: ATTACHED_NODE * felt * nodes,
-                hooks: HOOKED_CALL * felt,
                 records: (self.node.nanos * felt + NODE_ON_DEVICE) * nodes,
                 events: self.events(),
                 device_nanos: self.op_nanos * nodes,
@@ -161,7 +169,23 @@ impl CostModel {
 
     #[inline]
     fn events(&self) -> f64 {
-        EVENT_PAIR + FIRST_EVENT * self.exposure
+        EVENT_PAIR + if self.is_detached { self.in_launches(HOOKED_EVENTS) } else { FIRST_EVENT * self.exposure }
+    }
+
+    /// Gives the price of a call in the driver's hooks, which takes the place of CUPTI's callbacks and attachment.
+    #[inline]
+    pub fn hooks(&self, kind: CallKind) -> f64 {
+        self.in_launches(if kind == CallKind::Kernel { HOOKED_LAUNCH } else { HOOKED_CALL })
+    }
+
+    pub fn python_step(&self, is_training: bool) -> f64 {
+        self.in_launches(if is_training { PYTHON_TRAINING_STEP } else { PYTHON_STEP })
+    }
+
+    /// Gives what the program feels of the host's time for this many launches.
+    #[inline]
+    fn in_launches(&self, launches: f64) -> f64 {
+        launches * self.launch_nanos * self.exposure
     }
 
     /// Gives the price of switching the records on and off once.
@@ -209,9 +233,10 @@ impl CostModel {
         self.exposure = self.prompt.get().map_or(1.0, |share| (2.0 * share).min(1.0));
         // Hosts differ threefold. Only while the GPU waits for it are a host's calls free of waits for the GPU.
         let launch = self.launch.durations[0].get().filter(|_| self.exposure == 1.0);
-        self.callbacks = CALLBACKS * launch.unwrap_or(USUAL_LAUNCH).min(4.0 * USUAL_LAUNCH);
+        self.launch_nanos = launch.unwrap_or(USUAL_LAUNCH).min(4.0 * USUAL_LAUNCH);
         let is_untried = !self.launch.is_measured && self.exposure == 1.0;
-        self.launch_record = if is_untried { UNTRIED_RECORD } else { self.launch.nanos.max(self.callbacks) };
+        self.launch_record =
+            if is_untried { UNTRIED_RECORD } else { self.launch.nanos.max(CALLBACKS * self.launch_nanos) };
         self.op_nanos = self.op_durations.get().unwrap_or(0.0);
     }
 }

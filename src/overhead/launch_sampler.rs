@@ -117,8 +117,12 @@ impl LaunchSampler {
         }
     }
 
-    pub fn new_controller(&self, budget: f64) -> OverheadController {
-        OverheadController { has_restless_bursts: self.has_restless_bursts, ..OverheadController::new(budget) }
+    pub fn new_controller(&self, budget: f64, has_python: bool) -> OverheadController {
+        OverheadController {
+            has_restless_bursts: self.has_restless_bursts,
+            has_python,
+            ..OverheadController::new(budget)
+        }
     }
 
     /// Follows a change in CUPTI's attachment at once, without waiting for the controller to hear of it.
@@ -425,6 +429,17 @@ mod tests {
         assert_eq!((0..1000).filter(|_| is_timed(KERNEL)).count(), 50);
         assert!(sampler.may_skip(KERNEL) && is_timed(NameId(71)) && !grant(0));
         assert!(grant(60_000) && is_timed(KERNEL));
+    }
+
+    #[test]
+    fn a_step_from_python_is_a_part_of_the_stated_cost() {
+        let cost = |has_python| {
+            let mut controller = skipping().new_controller(0.02, has_python);
+            controller.observe(&crate::model::event::Event::StepStart(Box::default()));
+            controller.plan();
+            controller.report().tracing
+        };
+        assert_eq!([cost(false), cost(true)], [0, 32_000]);
     }
 
     #[test]

@@ -19,7 +19,7 @@ pub use self::bursts::Phase;
 use self::cost_model::CostModel;
 pub use self::launch_sampler::{Decision, LaunchSampler, Launching, Scope, SwitchCosts};
 pub use self::policy::{Choice, Need, Offer, Plan, SamplingPolicy};
-use crate::model::event::{AttachmentChange, Call, CallKind, Event, Overhead, Recorded};
+use crate::model::event::{AttachmentChange, Call, CallKind, Event, Overhead, Recorded, Training, TrainingChange};
 
 /// What a program may cost before the budget applies, so that a short one is measured whole.
 const STARTING_CREDIT: f64 = 50e6;
@@ -86,6 +86,8 @@ pub struct OverheadController {
     bursts: Option<BurstSchedule>,
     changes_heard: u64,
     has_restless_bursts: bool,
+    /// The program's steps are started from Python, which costs far more than from native code.
+    has_python: bool,
 }
 
 impl OverheadController {
@@ -104,6 +106,7 @@ impl OverheadController {
             bursts: None,
             changes_heard: 0,
             has_restless_bursts: false,
+            has_python: false,
         }
     }
 
@@ -121,8 +124,18 @@ impl OverheadController {
             }
             Event::GraphDestroyed { number } => _ = self.nodes.remove(number),
             Event::Attachment(change) => self.observe_attachment(change),
+            Event::StepStart(_) if self.has_python => self.observe_python_step(false),
+            Event::Training(Training { change: TrainingChange::StepEnd, .. }) if self.has_python => {
+                self.observe_python_step(true)
+            }
             _ => {}
         }
+    }
+
+    fn observe_python_step(&mut self, is_training: bool) {
+        let price = self.cost_model.python_step(is_training);
+        self.fresh.callbacks += price;
+        self.fresh.if_attached += price;
     }
 
     #[cold]
@@ -131,6 +144,7 @@ impl OverheadController {
         let fresh = std::mem::take(&mut self.fresh);
         self.account(fresh);
         self.bursts.get_or_insert_with(|| BurstSchedule::new(self.budget, self.has_restless_bursts)).follow(change);
+        self.cost_model.is_detached = self.phase() == Phase::Detached;
         self.credit -= change.stall_nanos() as f64;
         self.unreported.tracing += change.stall_nanos();
         self.changes_heard += 1;
@@ -165,7 +179,7 @@ impl OverheadController {
         let device_nanos = if call.ran_work() { price.device_nanos } else { 0.0 };
         self.fresh.active += self.activity.add(call, device_nanos as u64) as f64;
         let (is_detached, probe) = (self.phase() == Phase::Detached, if call.is_probed { PROBE_NANOS } else { 0.0 });
-        self.fresh.callbacks += probe + if is_detached { price.hooks } else { price.callbacks };
+        self.fresh.callbacks += probe + if is_detached { self.cost_model.hooks(call.kind) } else { price.callbacks };
         self.fresh.if_attached += probe + price.callbacks;
         if call.kind == CallKind::Synchronize {
             self.fresh.squared_steps += std::mem::take(&mut self.this_step).powi(2);

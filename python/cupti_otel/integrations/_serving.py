@@ -13,8 +13,9 @@ from array import array
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from .. import _abi, _spans, _step
+from .. import _abi, _spans, _switches
 from .._abi import EMPTY, NO_STEP, SPAN
+from .._slot import Slot, own_slot
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
@@ -98,25 +99,37 @@ class OpenStep:
 
     def __init__(self) -> None:
         self._api: _abi.Api | None = None
-        self._handle: _step.Handle | None = None
+        # This is the slot of the thread that is in the step.
+        self._slot: Slot | None = None
         # A hook sets this if the step goes on after the engine's call has returned.
         self.goes_on = False
 
     def start(self, records: bytes, tokens: bytes, prefill: bytes, number: int) -> None:
-        """`prefill` has a byte for each request, which is 1 if its tokens are those of its prompt."""
-        if self._handle is not None:
+        """For each request, `tokens` has a `uint32_t`, and `prefill` a byte that is 1 if they are its prompt's."""
+        if self._slot is not None:
             self.end()
-        api = self._api = self._api or _step.packed_steps()
-        if api:
-            name = b"prefill" if 1 in prefill else b"decode"
-            self._handle = _step.start_packed(api, name, records, tokens, prefill, number)
+        api = self._api = self._api or (_abi.api() if _switches.follow() else None)
+        if api is None:
+            return
+        count, name = len(prefill), b"prefill" if 1 in prefill else b"decode"
+        if len(records) != count * len(EMPTY) or len(tokens) != count * 4:
+            raise ValueError("a step's records, tokens and prefill flags do not match")
+        step = api.start_described_step(name, len(name), number, count, records, None, tokens, prefill, None, 0)
+        slot = self._slot = own_slot()
+        slot.engine_step = slot.step_in_memory.value = step
 
     def end(self, *_: object, **__: object) -> None:
         """Takes any arguments, so that it can be a hook."""
-        self.goes_on = False
-        if self._handle is not None:
-            handle, self._handle = self._handle, None
-            _step.end_packed(handle)
+        slot, self._slot, self.goes_on = self._slot, None, False
+        if slot is None or self._api is None:
+            return
+        step, slot.engine_step = slot.engine_step, 0
+        # Another thread's record may be gone.
+        if slot is own_slot():
+            slot.step_in_memory.value = 0
+            if Slot.steps_are_used:
+                slot.refresh()
+        self._api.end_step(step)
 
     def end_unless_it_goes_on(self, *_: object, **__: object) -> None:
         if not self.goes_on:

@@ -101,6 +101,12 @@ impl Python {
         Ok(python)
     }
 
+    /// Whether the process has an interpreter, whether or not its stacks can be read.
+    pub fn is_present() -> bool {
+        // SAFETY: the address is not used.
+        unsafe { symbol::<usize>(c"Py_GetVersion") }.is_ok()
+    }
+
     /// Gives an address in the interpreter's own machine code.
     pub fn machine_code(&self) -> usize {
         self.thread_state as usize

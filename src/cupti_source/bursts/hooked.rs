@@ -55,7 +55,16 @@ impl Bursts {
 
     #[cold]
     fn learn_hook(&self, hook: &Hook) -> Purpose {
-        let learn = || (Purpose::of(hook.name()), self.session.catalog.driver_id(hook.name()).unwrap_or(0));
+        let (catalog, name) = (&self.session.catalog, hook.name());
+        let learn = || {
+            let id = catalog.driver_id(name).unwrap_or(0);
+            let is_left_to_hook =
+                catalog.get(abi::CB_DOMAIN_DRIVER_API, id).is_some_and(|it| catalog.is_left_to_hook(it));
+            match Purpose::of(name) {
+                Purpose::Other if is_left_to_hook => (Purpose::WatchForFaults, id),
+                purpose => (purpose, id),
+            }
+        };
         let (purpose, id) = health::contain(learn).unwrap_or((Purpose::Other, 0));
         hook.note.store(u64::from(id) << ID_SHIFT | purpose as u64, Relaxed);
         purpose
@@ -119,6 +128,10 @@ impl Bursts {
             return unsafe { hook.call_driver(words) };
         }
         let purpose = Purpose::from_number(hook.note.load(Relaxed) as u8).unwrap_or_else(|| self.learn_hook(hook));
+        if purpose == Purpose::WatchForFaults {
+            // SAFETY: this is passed on from the hook.
+            return unsafe { self.watch_for_fault(hook, words) };
+        }
         let Bursts { session, turnstile, .. } = self;
         let function = session.catalog.get(abi::CB_DOMAIN_DRIVER_API, callback_id(hook));
         // SAFETY: this is passed on from the hook.
@@ -147,6 +160,22 @@ impl Bursts {
                 }
             };
             drop(in_flight);
+            code
+        }
+    }
+
+    /// A framework makes several such calls for each launch, so the catalog is read only after a failure.
+    #[inline(always)]
+    unsafe fn watch_for_fault(&self, hook: &Hook, words: &Words) -> u32 {
+        let (_in_flight, _entered) = (self.turnstile.pass(), this_call::enter(ThisCall::SeenByHook));
+        // SAFETY: this is passed on from the hook.
+        unsafe {
+            let code = hook.call_driver(words);
+            if !matches!(code, 0 | NOT_READY)
+                && let Some(function) = self.session.catalog.get(abi::CB_DOMAIN_DRIVER_API, callback_id(hook))
+            {
+                self.play_cupti(hook, function, words, || self.next_correlation(), || code);
+            }
             code
         }
     }

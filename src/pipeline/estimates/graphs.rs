@@ -44,9 +44,9 @@ pub struct Template {
     /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph
     /// holds nothing that has records.
     pub was_recorded: bool,
-    /// The nodes have had times of their own.
-    are_nodes_timed: bool,
-    /// Until then, this follows the time of the launches that were timed whole.
+    /// The nodes are known from the driver's list, and have had no times of their own.
+    is_only_listed: bool,
+    /// Meanwhile, this follows the time of the launches that were timed whole.
     whole: Tally,
     /// This many of the graph's launches are still with the correlator. The template stays until they have left.
     waiting: u32,
@@ -70,8 +70,8 @@ impl Graphs {
         self.templates.insert(graph.number, Template { graph, ..Template::default() });
     }
 
-    /// Counts a graph's launches by the driver's list of its nodes. Until one launch is recorded, each kernel is charged
-    /// the time that it took in other graphs.
+    /// Counts a graph's launches by the driver's list of its nodes. Until one launch is recorded or timed whole, each
+    /// kernel is charged the time that it took in other graphs.
     pub fn list(&mut self, number: u32, nodes: &[(Work, u32)], directory: &mut Directory) {
         let Some(template) = self.templates.get_mut(&number).filter(|template| template.lines.is_empty()) else {
             return;
@@ -90,7 +90,7 @@ impl Graphs {
             template.places.insert(what, template.lines.len());
             template.lines.push(Line { what, tallies, latest: [0; 3] });
         }
-        (template.is_current, template.was_recorded) = (true, true);
+        (template.is_current, template.was_recorded, template.is_only_listed) = (true, true, true);
     }
 
     pub fn expect_launch(&mut self, number: u32) {
@@ -142,7 +142,7 @@ impl Graphs {
             0 => (std::mem::take(&mut before.lines), std::mem::take(&mut before.places)),
             _ => (before.lines.clone(), before.places.clone()),
         };
-        let Template { id, has_varied, was_recorded, are_nodes_timed, whole, .. } = *before;
+        let Template { id, has_varied, was_recorded, is_only_listed, whole, .. } = *before;
         let unknown_launches = std::mem::take(&mut before.unknown_launches);
         self.forget(replaces);
         if let Some(template) = self.templates.get_mut(&number) {
@@ -152,7 +152,7 @@ impl Graphs {
                 id,
                 has_varied,
                 was_recorded,
-                are_nodes_timed,
+                is_only_listed,
                 whole,
                 unknown_launches,
                 ..std::mem::take(template)
@@ -210,7 +210,7 @@ impl Template {
             self.id = op.site.graph;
         }
         let is_timed = ops.iter().all(Op::is_timed);
-        self.are_nodes_timed |= is_timed;
+        self.is_only_listed &= !is_timed;
         for Line { what, tallies: [counts, sizes, times], latest } in &mut self.lines {
             let [count, bytes, nanos] = std::mem::take(latest);
             if self.is_current {
@@ -242,14 +242,14 @@ impl Template {
 
     /// Learns from a launch that CUDA events have timed whole.
     pub fn timed_whole(&mut self, nanos: u64) {
-        if !self.are_nodes_timed {
+        if self.is_only_listed {
             self.whole.measured_time(nanos, Recorded::Always);
         }
     }
 
     /// Gives the usual time of a whole launch, if that is all that has been measured of a graph whose nodes are known.
     fn whole_nanos(&self) -> Option<f64> {
-        self.whole.mean().filter(|_| !self.are_nodes_timed && !self.lines.is_empty())
+        self.whole.mean().filter(|_| self.is_only_listed && !self.lines.is_empty())
     }
 
     pub fn unmeasured(&mut self, directory: &mut Directory, parts: &mut Vec<Part>) {

@@ -92,7 +92,7 @@ _has_figures = False
 
 
 def after_update() -> None:
-    """Takes the step's reading now, while the GPU has work queued. At the step's end it is often waiting for the host."""
+    """Takes the step's reading now, while the GPU has work queued. At the step's end it often has none."""
     if _has_figures:
         _guarded_read()
 
