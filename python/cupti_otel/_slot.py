@@ -34,7 +34,7 @@ ON_EACH_THREAD: list[Callable[[Slot], None]] = []
 
 
 class Slot:
-    __slots__ = ("engine_step", "entered", "joined_late", "memory", "step_in_memory")
+    __slots__ = ("engine_step", "entered", "joined_late", "memory", "step_around_engine", "step_in_memory")
 
     # Until a step is used, a switch writes only the span.
     steps_are_used = False
@@ -43,6 +43,8 @@ class Slot:
         self.memory, self.step_in_memory = api.thread_context()
         # This is the id of the engine's step that the thread is in, or 0.
         self.engine_step = 0
+        # The program's own step at that time. One that it starts later is inside the engine's, and takes its place.
+        self.step_around_engine = NO_STEP
         # The last context that we saw the thread enter. None is the thread's own context.
         self.entered: Entered | None = None
         # A slot that is made inside a task's step will not see that step end, so its content cannot be trusted later.
@@ -52,7 +54,7 @@ class Slot:
     def enter(self, context: Entered) -> None:
         self.entered = context
         current, step = context.get(_spans.variable, NO_CONTEXT), context.get(CURRENT_STEP, NO_STEP)
-        if self.engine_step:
+        if self.engine_step and step is self.step_around_engine:
             step = STEP.pack(self.engine_step)
         try:
             self.memory.raw = current.get(_spans.span_key, ABSENT)._cupti_otel + step
@@ -67,7 +69,7 @@ class Slot:
                 current = NO_CONTEXT
             if entered.get(CURRENT_STEP, NO_STEP) is not step:
                 step = NO_STEP
-        if self.engine_step:
+        if self.engine_step and step is self.step_around_engine:
             step = STEP.pack(self.engine_step)
         try:
             self.memory.raw = current.get(_spans.span_key, ABSENT)._cupti_otel + step

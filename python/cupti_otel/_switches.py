@@ -70,7 +70,12 @@ def _follow_context_run() -> None:
                 # This is `Slot.enter`, written out to save the call.
                 slot.entered = context
                 span = context.get(_spans.variable, NO_CONTEXT).get(_spans.span_key, ABSENT)._cupti_otel
-                memory.raw = span + context.get(CURRENT_STEP, NO_STEP) if Slot.steps_are_used else span
+                if not Slot.steps_are_used:
+                    memory.raw = span
+                elif slot.engine_step:
+                    slot.enter(context)
+                else:
+                    memory.raw = span + context.get(CURRENT_STEP, NO_STEP)
             except Exception:
                 slot.enter(context)
             # Passing on no arguments is slow, and a task's step has none.

@@ -144,6 +144,30 @@ def test_doctor_warns_of_a_release_that_lacks_something(tmp_path):
 
 
 @in_child
+def test_an_engines_step_outlasts_spans_contexts_and_the_programs_own_steps_inside_it():
+    import contextvars
+    from contextlib import nullcontext
+
+    import cupti_otel
+    from cupti_otel.integrations._serving import OpenStep
+    from probe import seen, span
+
+    engine = OpenStep()
+    for around in (nullcontext(), cupti_otel.step("outer", [])):
+        with around:
+            outer = seen().step
+            engine.start(b"", b"", b"", 1)
+            own = seen().step
+            with span():
+                assert seen().step == contextvars.copy_context().run(seen).step == own != outer
+            with cupti_otel.step("inner", []):
+                assert seen().step not in (0, own, outer)
+            assert seen().step == own
+            engine.end()
+            assert seen().step == outer
+
+
+@in_child
 def test_only_a_whole_traceparent_names_a_span():
     from cupti_otel._abi import EMPTY
     from cupti_otel.integrations._serving import record_of_headers

@@ -9,6 +9,7 @@ use crate::cuda::graphs::{Node, NodeWork};
 use crate::model::event::{Graph, Shape, Work};
 
 /// Gives each distinct piece of work with its count, or `None` if any node's is unknown or there are too many.
+/// `Work::Graph` stands for the nodes that only wait.
 ///
 /// # Safety
 /// The nodes' graph must be alive, and no other thread may be changing it.
@@ -28,6 +29,7 @@ pub unsafe fn list(cuda: &Cuda, nodes: &[Node]) -> Option<Vec<(Work, u32)>> {
                     Work::Memcpy { bytes, direction, pageable: false, peers: None, copies: 1 }
                 }
                 NodeWork::Memset { bytes } => Work::Memset { bytes },
+                NodeWork::Wait => Work::Graph,
                 NodeWork::Other => continue,
             }
         };

@@ -13,8 +13,9 @@ const INTERVAL: Duration = Duration::from_millis(5);
 const CHANGE_INTERVAL: Duration = Duration::from_millis(1);
 const BURST: u32 = 8;
 /// A wait this long may be another process's turn on the GPU. A probe in the idle stream after it would show that, so the
-/// next launch gets one. That happens this often on average, and up to `BURST` times in a row.
+/// next launch gets one.
 const LONG_WAIT: Duration = Duration::from_millis(1);
+/// Such probes come this often on average, and up to `BURST` of them in a row.
 const LONG_WAIT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One thread's schedule.

@@ -9,6 +9,10 @@ const GRAPH_NODE_TYPE_KERNEL: u32 = 0;
 const GRAPH_NODE_TYPE_MEMCPY: u32 = 1;
 const GRAPH_NODE_TYPE_MEMSET: u32 = 2;
 const GRAPH_NODE_TYPE_GRAPH: u32 = 4;
+const GRAPH_NODE_TYPE_HOST: u32 = 3;
+const GRAPH_NODE_TYPE_WAIT_EVENT: u32 = 6;
+const GRAPH_NODE_TYPE_EXT_SEMAS_WAIT: u32 = 9;
+const GRAPH_NODE_TYPE_BATCH_MEM_OP: u32 = 12;
 const GRAPH_NODE_TYPE_CONDITIONAL: u32 = 13;
 const GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: u64 = 4;
 
@@ -53,7 +57,9 @@ pub enum NodeWork {
     Memset {
         bytes: u64,
     },
-    /// Any other node, such as a host function or an event. CUPTI gives it no activity record, so it is not counted.
+    /// The node runs a host function or waits for something, so the GPU may be idle in it for any time.
+    Wait,
+    /// Any other node, such as an event's record. CUPTI gives it no activity record, so it is not counted.
     Other,
 }
 
@@ -129,6 +135,10 @@ impl Cuda {
                     NodeWork::Memset { bytes: elements.saturating_mul(node.element_bytes.into()) }
                 }
                 GRAPH_NODE_TYPE_GRAPH | GRAPH_NODE_TYPE_CONDITIONAL => return None,
+                GRAPH_NODE_TYPE_HOST
+                | GRAPH_NODE_TYPE_WAIT_EVENT
+                | GRAPH_NODE_TYPE_EXT_SEMAS_WAIT
+                | GRAPH_NODE_TYPE_BATCH_MEM_OP => NodeWork::Wait,
                 _ => NodeWork::Other,
             })
         }

@@ -44,6 +44,7 @@ pub struct Function {
     /// All but a few functions return an error code.
     pub returns_status: bool,
     pub uses_per_thread_stream: bool,
+    pub is_asynchronous: bool,
     pub awaited: Awaited,
 }
 
@@ -167,6 +168,7 @@ fn describe(full: &str, is_driver: bool, cupti: &Cupti, names: &Names, settings:
         layout: LaunchLayout::of(name),
         returns_status: !matches!(name, "cudaGetErrorString" | "cudaGetErrorName" | "cudaCreateChannelDesc"),
         uses_per_thread_stream: functions::uses_per_thread_stream(full),
+        is_asynchronous: name.ends_with("Async"),
         awaited: functions::awaited(name),
     })
 }

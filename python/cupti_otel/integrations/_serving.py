@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from .. import _abi, _spans, _switches
 from .._abi import EMPTY, NO_STEP, SPAN
-from .._slot import Slot, own_slot
+from .._slot import CURRENT_STEP, Slot, own_slot
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
@@ -101,6 +101,7 @@ class OpenStep:
         self._api: _abi.Api | None = None
         # This is the slot of the thread that is in the step.
         self._slot: Slot | None = None
+        self._step = 0
         # A hook sets this if the step goes on after the engine's call has returned.
         self.goes_on = False
 
@@ -116,20 +117,22 @@ class OpenStep:
             raise ValueError("a step's records, tokens and prefill flags do not match")
         step = api.start_described_step(name, len(name), number, count, records, None, tokens, prefill, None, 0)
         slot = self._slot = own_slot()
-        slot.engine_step = slot.step_in_memory.value = step
+        self._step = slot.engine_step = slot.step_in_memory.value = step
+        slot.step_around_engine = CURRENT_STEP.get()
 
     def end(self, *_: object, **__: object) -> None:
         """Takes any arguments, so that it can be a hook."""
         slot, self._slot, self.goes_on = self._slot, None, False
         if slot is None or self._api is None:
             return
-        step, slot.engine_step = slot.engine_step, 0
-        # Another thread's record may be gone.
-        if slot is own_slot():
-            slot.step_in_memory.value = 0
-            if Slot.steps_are_used:
-                slot.refresh()
-        self._api.end_step(step)
+        if slot.engine_step == self._step:
+            slot.engine_step = 0
+            # Another thread's record may be gone.
+            if slot is own_slot():
+                slot.step_in_memory.value = 0
+                if Slot.steps_are_used:
+                    slot.refresh()
+        self._api.end_step(self._step)
 
     def end_unless_it_goes_on(self, *_: object, **__: object) -> None:
         if not self.goes_on:

@@ -112,7 +112,9 @@ impl CuptiSession {
         unsafe {
             let stream = match function.kind {
                 CallKind::Kernel => Some(function.layout.stream(words)),
+                CallKind::HostFunction => Some(*words as Handle),
                 CallKind::Graph => Some(*words.add(1) as Handle),
+                CallKind::Free if function.is_asynchronous => Some(*words.add(1) as Handle),
                 _ => function.arguments.and_then(|reader| reader.stream(words)),
             };
             if stream
@@ -143,7 +145,7 @@ impl CuptiSession {
     }
 
     unsafe fn on_instantiated(&self, executable: Handle, graph: Handle) {
-        // A hook that makes the callbacks itself has had the graph instantiated on another thread.
+        // If a hook makes the callbacks itself, either CUPTI is detached or another thread has instantiated the graph.
         if let Some(leak) = self.launch_leak.as_ref().filter(|_| !matches!(this_call::get(), ThisCall::SeenByHook)) {
             leak.begins();
         }

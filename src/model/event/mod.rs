@@ -115,6 +115,7 @@ pub enum Event {
     /// Describes a graph, before the first launch with its number.
     Graph(Graph),
     /// The kernels, copies and memsets in one launch of the graph with this number, as the driver lists them, with counts.
+    /// `Work::Graph` stands for the nodes that only wait.
     GraphNodes {
         number: u32,
         nodes: Vec<(Work, u32)>,

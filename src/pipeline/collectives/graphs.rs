@@ -2,7 +2,7 @@
 //! so that its launches still have their collectives' operations and sizes.
 //!
 //! Nothing says which graph a capture went into, so it is taken to be the next one that is instantiated. The graph's
-//! recorded launches check that: if their NCCL kernels are not the captured ones, the capture is dropped.
+//! launches check that: if their NCCL kernels are not the captured ones, the capture is dropped.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -39,6 +39,10 @@ pub struct CapturedGraph {
 impl CapturedGraph {
     fn size(&self) -> usize {
         self.batches.iter().map(|batch| batch.calls.len() + batch.kernels.len()).sum()
+    }
+
+    pub fn kernels(&self) -> usize {
+        self.batches.iter().map(|batch| batch.kernels.len()).sum()
     }
 
     /// Gives each batch its nodes of a recorded launch. Nodes of the same name are taken to run in the captured order.

@@ -18,7 +18,7 @@ use self::overlap::Overlap;
 pub use self::totals::Totals;
 use self::totals::{Amounts, RowKey};
 use super::directory::{Directory, ShortId};
-use super::estimates::{Estimate, What};
+use super::estimates::{Basis, Estimate, What};
 use super::item::{Launch, Scope, widened};
 use crate::model::channel;
 use crate::model::event::{
@@ -223,7 +223,8 @@ impl Collectives {
             batch.work.nanos = batch.work.nanos.saturating_add(estimated_nanos);
             return self.release(id);
         }
-        if self.run_graph(launch, &mut kernels, estimated_nanos) {
+        let counted = (estimate.basis == Basis::Counted).then(|| estimated.clone().map(|(_, part)| part.count).sum());
+        if self.run_graph(launch, &mut kernels, counted, estimated_nanos) {
             return;
         }
         for (kernel, op) in kernels {
@@ -240,12 +241,22 @@ impl Collectives {
     }
 
     /// Counts the collectives of a graph launch. Gives false if it is no such launch, or they are not known.
-    fn run_graph(&mut self, launch: &Launch, kernels: &mut [(ShortId, &Op)], estimated_nanos: u64) -> bool {
+    /// `counted` is the number of NCCL's kernels in a launch with no records, if that is exact.
+    fn run_graph(
+        &mut self,
+        launch: &Launch,
+        kernels: &mut [(ShortId, &Op)],
+        counted: Option<u64>,
+        estimated_nanos: u64,
+    ) -> bool {
         let Some(call) = launch.call.as_ref().filter(|call| call.ran_work()) else { return false };
         let Some(number) = call.launched.graph() else { return false };
         let Some(mut graph) = self.graphs.take(number) else { return false };
         let launch_number = self.graphs.count_launch(&mut graph, call.start);
         if launch.unrecorded().is_some() {
+            if counted.is_some_and(|kernels| kernels != graph.kernels() as u64) {
+                return false;
+            }
             graph.add_unrecorded_launch(&mut self.totals);
         } else {
             let Some(works) = graph.match_nodes(kernels) else { return false };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::tally::Tally;
+use super::tally::{Tally, is_long_run};
 use super::{Part, What};
 use crate::model::event::{Graph, Op, Recorded, Work};
 use crate::pipeline::directory::Directory;
@@ -44,10 +44,9 @@ pub struct Template {
     /// A launch of some version was recorded, or its nodes were listed. If there are no lines even so, the graph
     /// holds nothing that has records.
     pub was_recorded: bool,
-    /// The nodes are known from the driver's list, and have had no times of their own.
-    is_only_listed: bool,
-    /// Meanwhile, this follows the time of the launches that were timed whole.
-    whole: Tally,
+    /// This follows the time of whole launches, while the nodes are only listed and have had no times of their own. It
+    /// is `None` for a graph that has nodes which wait, since its time need not be the GPU's.
+    whole: Option<Tally>,
     /// This many of the graph's launches are still with the correlator. The template stays until they have left.
     waiting: u32,
     is_gone: bool,
@@ -90,7 +89,8 @@ impl Graphs {
             template.places.insert(what, template.lines.len());
             template.lines.push(Line { what, tallies, latest: [0; 3] });
         }
-        (template.is_current, template.was_recorded, template.is_only_listed) = (true, true, true);
+        (template.is_current, template.was_recorded) = (true, true);
+        template.whole = nodes.iter().all(|(work, _)| *work != Work::Graph).then(Tally::default);
     }
 
     pub fn expect_launch(&mut self, number: u32) {
@@ -142,7 +142,7 @@ impl Graphs {
             0 => (std::mem::take(&mut before.lines), std::mem::take(&mut before.places)),
             _ => (before.lines.clone(), before.places.clone()),
         };
-        let Template { id, has_varied, was_recorded, is_only_listed, whole, .. } = *before;
+        let Template { id, has_varied, was_recorded, whole, .. } = *before;
         let unknown_launches = std::mem::take(&mut before.unknown_launches);
         self.forget(replaces);
         if let Some(template) = self.templates.get_mut(&number) {
@@ -152,7 +152,6 @@ impl Graphs {
                 id,
                 has_varied,
                 was_recorded,
-                is_only_listed,
                 whole,
                 unknown_launches,
                 ..std::mem::take(template)
@@ -176,8 +175,8 @@ impl Template {
 
     /// Whether the means have, or will be made to have, whatever a launch takes beyond them.
     pub fn is_erratic(&self) -> bool {
-        if self.whole_nanos().is_some() {
-            return self.whole.is_erratic();
+        if let Some(whole) = self.whole.filter(|whole| whole.mean().is_some()) {
+            return whole.is_erratic();
         }
         self.lines.iter().any(|line| line.tallies[2].is_erratic() || line.tallies[2].mean().is_none())
             || self.lines.is_empty()
@@ -210,7 +209,7 @@ impl Template {
             self.id = op.site.graph;
         }
         let is_timed = ops.iter().all(Op::is_timed);
-        self.is_only_listed &= !is_timed;
+        self.whole.take_if(|_| is_timed);
         for Line { what, tallies: [counts, sizes, times], latest } in &mut self.lines {
             let [count, bytes, nanos] = std::mem::take(latest);
             if self.is_current {
@@ -240,20 +239,23 @@ impl Template {
         self.is_current = true;
     }
 
-    /// Learns from a launch that CUDA events have timed whole.
-    pub fn timed_whole(&mut self, nanos: u64) {
-        if self.is_only_listed {
-            self.whole.measured_time(nanos, Recorded::Always);
+    /// Gives the time to charge for a launch of a graph whose nodes have never been timed. `own` is that launch's time,
+    /// if CUDA events have measured it.
+    fn whole_nanos(&mut self, own: Option<u64>) -> Option<f64> {
+        let whole = self.whole.as_mut().filter(|_| !self.lines.is_empty())?;
+        let Some(own) = own else { return whole.mean() };
+        let usual = whole.mean().unwrap_or(own as f64);
+        // The first launches may have waited for other ranks, and must not stand for the rest.
+        if is_long_run(usual as u64, own) && !whole.is_erratic() {
+            *whole = Tally::default();
         }
+        whole.measured_time(own, Recorded::Always);
+        // The launch's stream adds the excess of a rare long run.
+        Some(if is_long_run(own, usual as u64) && !whole.is_erratic() { usual } else { own as f64 })
     }
 
-    /// Gives the usual time of a whole launch, if that is all that has been measured of a graph whose nodes are known.
-    fn whole_nanos(&self) -> Option<f64> {
-        self.whole.mean().filter(|_| self.is_only_listed && !self.lines.is_empty())
-    }
-
-    pub fn unmeasured(&mut self, directory: &mut Directory, parts: &mut Vec<Part>) {
-        if let Some(nanos) = self.whole_nanos() {
+    pub fn unmeasured(&mut self, timed_whole: Option<u64>, directory: &mut Directory, parts: &mut Vec<Part>) {
+        if let Some(nanos) = self.whole_nanos(timed_whole) {
             return self.divide(nanos, directory, parts);
         }
         self.unknown_launches += u64::from(self.lines.is_empty());
@@ -264,20 +266,17 @@ impl Template {
         }
     }
 
-    /// Divides a launch's time between its nodes, by what they took in other graphs. If some have never been timed, what
-    /// the others leave is theirs together. The sum rests on a measurement, so no later record corrects it.
+    /// Gives each node at most what it took in other graphs. Nothing says whose the rest is, so that gets no kernel's name.
+    /// The sum rests on a measurement, so no later record corrects it.
     fn divide(&mut self, whole: f64, directory: &mut Directory, parts: &mut Vec<Part>) {
         let guessed: f64 = self.lines.iter().filter_map(|line| line.tallies[2].mean()).sum();
-        let has_rest = guessed < whole && self.lines.iter().any(|line| line.tallies[2].mean().is_none());
-        let scale = if has_rest { 1.0 } else { whole / guessed.max(1.0) };
+        let scale = (whole / guessed.max(1.0)).min(1.0);
         for Line { what, tallies: [counts, sizes, times], .. } in &mut self.lines {
             let nanos = (times.mean().unwrap_or(0.0) * scale) as u64;
             let (count, bytes) = (counts.unmeasured(), sizes.unmeasured());
             Part { what: *what, count, bytes, nanos, likely_nanos: nanos }.add_to(parts);
         }
-        if has_rest {
-            let (what, nanos) = (What::Kernel(directory.short_id(semconv::UNTIMED_KERNELS)), (whole - guessed) as u64);
-            Part { what, count: 0, bytes: 0, nanos, likely_nanos: nanos }.add_to(parts);
-        }
+        let (what, nanos) = (What::Kernel(directory.short_id(semconv::UNTIMED_KERNELS)), (whole - guessed) as u64);
+        Part { what, count: 0, bytes: 0, nanos, likely_nanos: nanos }.add_to(parts);
     }
 }

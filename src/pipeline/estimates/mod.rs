@@ -353,9 +353,8 @@ fn assess_graph_launch(
     ops.retain(|op| op.work == Work::Graph);
     for whole in ops.iter_mut() {
         whole.site.graph = template.id;
-        template.timed_whole(whole.nanos());
     }
-    template.unmeasured(directory, &mut estimate.parts);
+    template.unmeasured(ops.first().map(Op::nanos), directory, &mut estimate.parts);
     estimate.is_unseen = true;
     estimate.is_erratic = template.is_erratic();
     estimate.basis = if template.is_exact() { Basis::Counted } else { Basis::Estimated };

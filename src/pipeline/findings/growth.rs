@@ -50,7 +50,7 @@ pub struct Growth {
 }
 
 impl Growth {
-    /// Takes the reading at the end of a step that ran from `start` to `end`.
+    /// Takes the reading of a step that ran from `start` to `end`.
     pub fn add(&mut self, label: &Label, (thread, start, end): (ThreadId, Time, Time), usage: AllocatorUsage) {
         let key = (Rc::clone(&label.name), usage.device);
         if self.series.len() >= MAX_SERIES && !self.series.contains_key(&key) {

@@ -33,6 +33,7 @@ pub struct Sample {
     pub collective_wait: u64,
     pub delayed: u64,
     pub in_other_calls: u64,
+    pub unseen_wait: u64,
     pub workload: Workload,
 }
 
@@ -183,6 +184,7 @@ fn usual(samples: &[Sample]) -> Usual {
         collective_wait: of(|sample| sample.collective_wait),
         delayed: of(|sample| sample.delayed),
         in_other_calls: of(|sample| sample.in_other_calls),
+        unseen_wait: of(|sample| sample.unseen_wait),
         workload: Workload {
             launches: of(|it| it.workload.launches),
             blocks: of(|it| it.workload.blocks),

@@ -214,7 +214,7 @@ impl Case<'_> {
             let evidence = format!("Python's garbage collector ran for {}.", duration(sample.parts.collecting_garbage));
             return explained_by(Cause::GarbageCollection, evidence);
         }
-        if self.is_most(host) && !self.is_most(host.saturating_sub(episode.unseen_wait.nanos)) {
+        if self.is_most(host) && !self.is_most(host.saturating_sub(self.more(|it| it.unseen_wait))) {
             let evidence = format!(
                 "It made no call for {} after queueing a host function, and may have waited for launches that were not timed.",
                 duration(episode.unseen_wait.nanos)

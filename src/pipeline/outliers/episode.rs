@@ -158,7 +158,7 @@ impl Episode {
             self.longest_silence = Some((silence, call.thread));
         }
         self.add_wait_for_host_function(call.start);
-        self.may_await_host_function = call.kind == CallKind::HostFunction;
+        self.may_await_host_function = call.kind == CallKind::HostFunction && !call.captured && call.error.is_none();
         self.last_call_end = self.last_call_end.max(call.end);
         if call.waits()
             || call.module_bytes > 0

@@ -319,7 +319,8 @@ impl OutlierFinder {
         }
         let parts = episode.parts(self.surroundings.collecting(start, end), stalled);
         let (nanos, collective_wait) = (episode.nanos() - stalled, episode.collective_waits.nanos);
-        let sample = Sample { start, nanos, parts, collective_wait, delayed, in_other_calls, workload };
+        let unseen_wait = episode.unseen_wait.nanos;
+        let sample = Sample { start, nanos, parts, collective_wait, delayed, in_other_calls, unseen_wait, workload };
         let comparison = self.baselines.compare(&episode.name, &sample);
         let (mut slow, mut is_long_prefill) = (None, false);
         let long_prefill = step.as_ref().and_then(|step| self.serving.long_prefill(step, device, &sample));

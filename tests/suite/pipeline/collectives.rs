@@ -215,8 +215,9 @@ fn a_communicator_that_does_not_block_gets_the_kernel_of_its_own_thread() {
     assert_eq!(summary.collectives.iter().map(|row| row.count).sum::<u64>(), 1);
 }
 
-/// Captures two all-reduces, and launches a graph of this many once with records and nine times without.
-fn graph_of(nodes: usize) -> Summary {
+/// Captures two all-reduces, and launches a graph of this many ten times. The first has records, or else the driver
+/// lists the nodes.
+fn graph_of(nodes: usize, is_listed: bool) -> Summary {
     let mut rank = Rank::auto(0, 2);
     let (name, work) = (rank.program.name(KERNEL), rank.program.kernel(KERNEL));
     for bytes in [100, 200] {
@@ -233,11 +234,14 @@ fn graph_of(nodes: usize) -> Summary {
     program.event(Event::Collective(CollectiveEvent::GraphInstantiated { executable: 9 }));
     program.event(Event::Graph(Graph { number: 1, nodes: nodes as u32, ..Graph::default() }));
     program.event(Event::Collective(CollectiveEvent::GraphNumbered { executable: 9, number: 1 }));
+    if is_listed {
+        program.event(Event::GraphNodes { number: 1, nodes: vec![(work, nodes as u32)] });
+    }
     for launch in 0..10 {
-        program.recorded = if launch == 0 { Recorded::Always } else { Recorded::No };
+        program.recorded = if launch == 0 && !is_listed { Recorded::Always } else { Recorded::No };
         let call = program.call("cudaGraphLaunch", CallKind::Graph);
         program.event(Event::Call(Call { launched: Launched::Graph { number: 1 }, ..call }));
-        for _ in 0..if launch == 0 { nodes } else { 0 } {
+        for _ in 0..if program.recorded.is_whole() { nodes } else { 0 } {
             let op = program.op(work, 2);
             program.undelivered.push(op);
         }
@@ -247,9 +251,11 @@ fn graph_of(nodes: usize) -> Summary {
 
 #[test]
 fn launches_of_a_graph_count_its_captured_collectives_unless_its_kernels_disagree() {
-    let totals =
-        |nodes| graph_of(nodes).collectives.iter().map(|it| (it.count, it.bytes, it.nanos)).collect::<Vec<_>>();
-    assert_eq!([totals(2), totals(3)], [[(20, 3000, 200_000)], [(30, 0, 300_000)]]);
+    let totals = |nodes, is_listed| {
+        graph_of(nodes, is_listed).collectives.iter().map(|it| (it.count, it.bytes, it.nanos)).collect::<Vec<_>>()
+    };
+    assert_eq!([totals(2, false), totals(3, false)], [[(20, 3000, 200_000)], [(30, 0, 300_000)]]);
+    assert_eq!([totals(2, true), totals(3, true)], [[(20, 3000, 0)], [(30, 0, 0)]]);
 }
 
 /// Runs three ranks, which arrive at each all-reduce this many milliseconds into its step.

@@ -242,7 +242,7 @@ fn a_listed_graphs_whole_time_is_divided_between_its_nodes_and_a_later_record_ad
     for (nodes, whole, expected) in [
         (["a", "new"], 50_000, vec![(untimed, 80), ("a", 40), ("new", 10)]),
         (["a", "new"], 4000, vec![("a", 28), ("new", 10)]),
-        (["a", "a"], 50_000, vec![("a", 130)]),
+        (["a", "a"], 50_000, vec![(untimed, 60), ("a", 70)]),
     ] {
         let mut program = Program::auto();
         define(&mut program, 1, 0, false);
@@ -259,6 +259,23 @@ fn a_listed_graphs_whole_time_is_divided_between_its_nodes_and_a_later_record_ad
         let times = program.finish().metrics.by("gpu.kernel.time", "gpu.kernel.name");
         let micros: Vec<_> = times.iter().map(|(name, seconds)| (&**name, (seconds * 1e6).round() as u32)).collect();
         assert_eq!(micros, expected);
+    }
+}
+
+#[test]
+fn a_listed_graphs_slow_first_launch_is_charged_once_and_its_waiting_nodes_never() {
+    for (waiting_nodes, expected) in [(0, 2.009), (1, 0.0)] {
+        let mut program = Program::auto();
+        define(&mut program, 1, 0, false);
+        let nodes = [(program.kernel("a"), 1), (Work::Graph, 1)][..=waiting_nodes].to_vec();
+        program.event(Event::GraphNodes { number: 1, nodes });
+        for millis in [2000, 1, 1, 1, 1, 1, 1, 1, 1, 1] {
+            replay(&mut program, 1, Recorded::No, &[]);
+            let op = program.op(Work::Graph, 0);
+            program.undelivered.push(Op { timing: Timing::Event, end: Time(op.start.0 + millis * 1_000_000), ..op });
+            program.wait(millis as u64);
+        }
+        assert_eq!(program.finish().metrics.total("gpu.kernel.time"), expected);
     }
 }
 

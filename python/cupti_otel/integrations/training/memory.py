@@ -21,42 +21,41 @@ READING_SPACING = 400
 UNSPACED_READINGS = 3
 DEVICES_INTERVAL_NS = 1_000_000_000
 
+# This has each device and its figures. It is empty if the last reading was too recent.
+Reading = list[tuple[int, int, int, int]]
+
 
 class _Reader:
     def __init__(self) -> None:
         self._due_ns = 0
         self._readings = 0
-        # This has each device and its figures, until the step ends.
-        self._reading: list[tuple[int, int, int, int]] = []
         # This is the least that a reading has taken, since any one of them may be interrupted.
         self._cost_ns = DEVICES_INTERVAL_NS
         self._devices: list[int] = []
         self._devices_due_ns = 0
         self.search: Search | None = None
 
-    def read(self) -> None:
+    def read(self) -> Reading:
         began = perf_counter_ns()
-        if self._reading or began < self._due_ns:
-            return
+        if began < self._due_ns:
+            return []
         if began >= self._devices_due_ns:
             self._devices = [
                 each for each in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(each)
             ]
             self._devices_due_ns = began + DEVICES_INTERVAL_NS
             began = perf_counter_ns()
-        self._reading = [(device, *_figures(device)) for device in self._devices]
+        reading = [(device, *_figures(device)) for device in self._devices]
         self._cost_ns = min(self._cost_ns, (perf_counter_ns() - began) // max(len(self._devices), 1))
         self._readings += 1
         if self._readings > UNSPACED_READINGS:
             self._due_ns = began + self._cost_ns * len(self._devices) * READING_SPACING
+        return reading
 
-    def end_step(self, api: _abi.Api, has_reading: bool) -> None:
+    def end_step(self, api: _abi.Api, reading: Reading | None) -> None:
         if self.search:
             self._go_on_searching(api, self.search)
-        if not has_reading:
-            self.read()
-        reading, self._reading = self._reading, []
-        wishes = [api.step_memory(*figures) for figures in reading]
+        wishes = [api.step_memory(*figures) for figures in (self.read() if reading is None else reading)]
         if any(wishes) and not self.search:
             self.search = Search(api)
 
@@ -91,16 +90,15 @@ _guarded_read, _guarded_end_step = _INTEGRATION.guard(_READER.read), _INTEGRATIO
 _has_figures = False
 
 
-def after_update() -> None:
+def after_update() -> Reading:
     """Takes the step's reading now, while the GPU has work queued. At the step's end it often has none."""
-    if _has_figures:
-        _guarded_read()
+    return (_has_figures and _guarded_read()) or []
 
 
-def end_step(api: _abi.Api, *, has_reading: bool) -> None:
-    """Must be called just before the library is told that the step has ended."""
+def end_step(api: _abi.Api, reading: Reading | None) -> None:
+    """Must be called just before the library is told that the step has ended. With no `reading`, one is taken."""
     if _has_figures:
-        _guarded_end_step(api, has_reading)
+        _guarded_end_step(api, reading)
 
 
 def follow(training: Integration) -> None:

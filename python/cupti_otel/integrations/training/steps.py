@@ -83,8 +83,8 @@ class Step:
         # These are the ids of the optimizers that have stepped.
         self.updated: set[int] = set()
         self.repeated_updates = 0
-        # The allocator's figures were taken after the update.
-        self.has_reading = False
+        # These are the allocator's figures after the update.
+        self.reading: memory.Reading | None = None
 
 
 class Steps:
@@ -290,9 +290,8 @@ class Steps:
         if not self._depth:
             self._open_updates = max(self._open_updates - 1, 0)
             self.note_update(updated)
-            if (step := self._step) and not step.has_reading and self._is_complete(step):
-                step.has_reading = True
-                memory.after_update()
+            if (step := self._step) and step.reading is None and self._is_complete(step):
+                step.reading = memory.after_update()
             self._rest()
 
     def note_update(self, updated: Iterable[int]) -> None:
@@ -340,7 +339,7 @@ class Steps:
         self.stop_layers()
         if step.name:
             self._ended[step.name] += 1
-            memory.end_step(self._api, has_reading=step.has_reading)
+            memory.end_step(self._api, step.reading)
         self._api.end_training_step()
         self.phase, self._open_updates = Phase.NONE, 0
         if step.name:
