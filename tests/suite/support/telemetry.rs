@@ -77,7 +77,10 @@ impl Spans {
     pub fn new(all: Vec<Span>) -> Self {
         const YEAR_2020: u64 = 1_577_836_800_000_000_000;
         let by_id: HashMap<_, _> = all.iter().enumerate().map(|(index, span)| (span.span_id.clone(), index)).collect();
-        assert_eq!(by_id.len(), all.len(), "a span id came twice");
+        if let Some((_, first)) = all.iter().enumerate().find(|(index, span)| by_id[&span.span_id] != *index) {
+            let (repeats, second) = (all.len() - by_id.len(), &all[by_id[&first.span_id]]);
+            panic!("{repeats} span ids came twice, such as those of {first:?} and {second:?}");
+        }
         let spans = Self { all, by_id };
         for span in spans.all.iter().filter(|span| span.attribute("gpu.operation.type").is_some()) {
             assert!(
