@@ -67,6 +67,8 @@ class Api:
         self.garbage_collection: Callable[[str, dict[str, int]], None] = quick(None, phase, info)(table[12])
         start_step = quick(c_uint32, c_char_p, c_size_t, c_int64, c_size_t, *[c_char_p] * 5, c_size_t)
         self.start_described_step: StartStep = start_step(table[13])
+        # This is the same function for arguments that have their C types already, which halves the cost of a call.
+        self.start_converted_step: Callable[..., int] = quick(c_uint32)(table[13])
         self.start_training_step: Callable[[], None] = quick(None)(table[14])
         self.name_training_step: Callable[[bytes, int, int], None] = quick(None, c_char_p, c_size_t, c_int64)(table[15])
         self.end_training_step: Callable[[], None] = quick(None)(table[16])

@@ -78,17 +78,22 @@ fn a_thousand_cycles_of_a_bare_client_change_no_result() {
         &hooks,
     ]));
     let client = nvcc("cycling_client.so", &[&source, "-std=c++17", "-shared", "-Xcompiler=-fPIC", "-cudart=none"]);
-    let cases = soak_cases("bare-ranks");
     let _alone = GPU.write();
-    let cycles = side_by_side(&cases, |(library, program)| {
+    let run = |(library, program): &(Option<String>, String)| {
         let mut command = command(&["sh", "-c", program]);
         command.env("LD_PRELOAD", &hooks).env("CUDA_INJECTION64_PATH", &client);
         let output = succeed(command.env("SOAK_CUPTI", library.as_deref().unwrap_or("libcupti.so.13")));
         let stderr = String::from_utf8_lossy(&output.stderr);
         println!("{library:?} {program}: {stderr}");
         stderr.split_whitespace().filter_map(|word| word.strip_prefix("cycles=")?.parse::<u64>().ok()).sum::<u64>()
-    });
-    assert!(cycles.iter().all(|&cycles| cycles >= 5) && cycles.iter().sum::<u64>() >= 1000, "{cycles:?}");
+    };
+    // Each program runs for a fixed time, in which a slow host makes fewer cycles.
+    let mut in_all = 0;
+    while in_all < 1000 {
+        let cycles = side_by_side(&soak_cases(&format!("bare-ranks-{in_all}")), run);
+        assert!(cycles.iter().all(|&cycles| cycles >= 5), "{cycles:?}");
+        in_all += cycles.iter().sum::<u64>();
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ import re
 import sys
 from array import array
 from collections import Counter
+from ctypes import c_int64, c_size_t
 from typing import TYPE_CHECKING
 
 from .. import _abi, _spans, _switches
@@ -102,6 +103,10 @@ class OpenStep:
         # This is the slot of the thread that is in the step.
         self._slot: Slot | None = None
         self._step = 0
+        # Most steps have the batch of the one before, so its arguments for the library are kept.
+        self._batch: tuple[bytes, ...] = ()
+        self._number = c_int64()
+        self._arguments: tuple[object, ...] = ()
         # A hook sets this if the step goes on after the engine's call has returned.
         self.goes_on = False
 
@@ -112,13 +117,20 @@ class OpenStep:
         api = self._api = self._api or (_abi.api() if _switches.follow() else None)
         if api is None:
             return
-        count, name = len(prefill), b"prefill" if 1 in prefill else b"decode"
-        if len(records) != count * len(EMPTY) or len(tokens) != count * 4:
-            raise ValueError("a step's records, tokens and prefill flags do not match")
-        step = api.start_described_step(name, len(name), number, count, records, None, tokens, prefill, None, 0)
+        if (batch := (records, tokens, prefill)) != self._batch:
+            self._arguments, self._batch = self._convert(*batch), batch
+        self._number.value = number
+        step = api.start_converted_step(*self._arguments)
         slot = self._slot = own_slot()
         self._step = slot.engine_step = slot.step_in_memory.value = step
         slot.step_around_engine = CURRENT_STEP.get()
+
+    def _convert(self, records: bytes, tokens: bytes, prefill: bytes) -> tuple[object, ...]:
+        count, name = len(prefill), b"prefill" if 1 in prefill else b"decode"
+        if len(records) != count * len(EMPTY) or len(tokens) != count * 4:
+            raise ValueError("a step's records, tokens and prefill flags do not match")
+        members = (c_size_t(count), records, None, tokens, prefill)
+        return name, c_size_t(len(name)), self._number, *members, None, c_size_t(0)
 
     def end(self, *_: object, **__: object) -> None:
         """Takes any arguments, so that it can be a hook."""

@@ -17,6 +17,8 @@ use crate::semconv;
 const MORE_WORK: f64 = 1.5;
 /// Loading kernels for a larger input counts as GPU work only if the GPU's extra time is the excess divided by this, or more.
 const NOTABLE_GPU_WORK: u64 = 4;
+/// Much less will do if only libraries loaded code. Nothing was compiled then, and a slow host takes long over the loads.
+const NOTABLE_GPU_WORK_WITH_NO_COMPILE: u64 = 32;
 /// Other processes count as having used the GPU if this share of its time, in percent, was not ours.
 const MIN_OTHERS_PERCENT: u64 = 15;
 /// Processes take turns of a few milliseconds on a GPU, so none of them holds up one operation for longer than this.
@@ -112,7 +114,9 @@ impl Case<'_> {
             let explained =
                 own.saturating_add(for_memory).saturating_add(for_launches.min(self.more(|it| it.parts.host)));
             // The first input of a size also has libraries choose, build and load the kernels for that size.
-            let is_first_of_its_size = episode.loads > 0 && own >= self.excess() / NOTABLE_GPU_WORK;
+            let notable =
+                if episode.host_before_load > 0 { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
+            let is_first_of_its_size = episode.loads > 0 && own >= self.excess() / notable;
             let setting_up = self.more(|it| it.parts.loading_code.saturating_add(it.parts.host));
             if self.is_most(explained) || (is_first_of_its_size && self.is_most(own.saturating_add(setting_up))) {
                 let mut evidence = format!(

@@ -166,7 +166,8 @@ fn setting_up_for_a_first_huge_input_is_part_of_its_work_unless_that_dwarfs_it()
     };
     let (cause, evidence) = explain(first_huge(150, "cuLibraryLoadData"));
     assert!(cause == "gpu_work" && evidence.contains("It needed new kernels"), "{cause}: {evidence}");
-    assert_eq!(explain(first_huge(3000, "cuModuleLoadData")).0, "code_load");
+    assert_eq!(explain(first_huge(600, "cuLibraryLoadData")).0, "gpu_work");
+    assert_eq!(explain(first_huge(600, "cuModuleLoadData")).0, "code_load");
 }
 
 #[test]
