@@ -19,6 +19,8 @@ fn compile(sources: &[&str], library: &str) -> Result<(), Box<dyn Error>> {
     build.files(sources).pic(true).opt_level(2).debug(false).flag("-fvisibility=hidden");
     // Each of these keeps the compiler from adding calls of its own into the C library.
     build.flags(["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE"]);
+    // On aarch64 an atomic operation would otherwise call libgcc, which the process may not have.
+    build.flag_if_supported("-mno-outline-atomics");
     // Linking is a step of its own, because `-nostdlib` also takes the headers away from Zig's compiler.
     let objects = build.try_compile_intermediates()?;
     let mut linker = build.try_get_compiler()?.to_command();

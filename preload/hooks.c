@@ -5,7 +5,6 @@
  * `dlsym`, asks `cuGetProcAddress`, or links to the driver. A hook only calls the driver until an observer is set.
  *
  * It is loaded into every child process too, so it has no constructor, thread, lock or allocation. */
-#ifdef __x86_64__
 #define _GNU_SOURCE
 #include "hooks.h"
 
@@ -26,6 +25,20 @@
 #define MAX_HOOKS 1536
 enum { STUB_BYTES = 16, CUDA_ERROR_NOT_FOUND = 500 };
 _Static_assert(sizeof(struct hook) == 64, "the stubs count on this size");
+
+/* Each processor has its entry points in assembly:
+ *
+ * - `dlsym` asks `look_up`. The C library finds the caller by the return address, which says what `RTLD_NEXT` and
+ *   `RTLD_DEFAULT` mean. So a call that we do not answer must be passed on by a jump, which only assembly can promise.
+ * - `stubs` has one stub for each entry of `hooks`, and `LINKED_STUB` is the same for one that we export. A stub gives
+ *   `take_call` its hook and the arguments. */
+#if defined __x86_64__
+#include "hooks_x86_64.h"
+#elif defined __aarch64__
+#include "hooks_aarch64.h"
+#else
+#error "CUDA runs only on x86-64 and aarch64"
+#endif
 
 /* Before glibc 2.34 these are in libdl, which a process that never calls us may not have. */
 #pragma weak dladdr
@@ -99,7 +112,7 @@ CALLED_FROM_ASSEMBLY Dlsym next_dlsym(void) {
   static Dlsym next;
   Dlsym found = LOAD(next);
   if (found) return found;
-  if (dlvsym) found = (Dlsym)dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+  if (dlvsym) found = (Dlsym)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
   else dl_iterate_phdr(find_dlsym_in, &found);
   STORE(next, found);
   return found;
@@ -177,80 +190,11 @@ CALLED_FROM_ASSEMBLY int take_call(struct hook *hook, const uint64_t *words) {
   return observe ? observe(hook, words) : hook_call_real(hook, words);
 }
 
-/* `dlsym` finds its caller by the return address, which says what `RTLD_NEXT` and `RTLD_DEFAULT` mean. So a call that we
- * do not answer must be passed on by a jump, which only assembly can promise. */
-__asm__(".pushsection .text\n"
-        ".globl dlsym\n"
-        ".type dlsym, @function\n"
-        "dlsym:\n"
-        "  .cfi_startproc\n"
-        "  endbr64\n"
-        "  sub $24, %rsp\n"
-        "  .cfi_adjust_cfa_offset 24\n"
-        "  mov %rdi, 8(%rsp)\n"
-        "  mov %rsi, 16(%rsp)\n"
-        "  mov 24(%rsp), %rdx\n"
-        "  mov %rsp, %rcx\n"
-        "  call look_up\n"
-        "  test %al, %al\n"
-        "  jz 1f\n"
-        "  mov (%rsp), %rax\n"
-        "  add $24, %rsp\n"
-        "  .cfi_adjust_cfa_offset -24\n"
-        "  ret\n"
-        "  .cfi_adjust_cfa_offset 24\n"
-        "1:call next_dlsym\n"
-        "  mov 8(%rsp), %rdi\n"
-        "  mov 16(%rsp), %rsi\n"
-        "  add $24, %rsp\n"
-        "  .cfi_adjust_cfa_offset -24\n"
-        "  jmp *%rax\n"
-        "  .cfi_endproc\n"
-        ".size dlsym, . - dlsym\n"
-        ".popsection");
-
-/* Each stub names its hook in a scratch register. `gather` puts the six words of arguments that come in registers and
- * the ten on the stack into one array. */
-__asm__(".pushsection .text\n"
-        ".balign 16\n"
-        "stubs:\n"
-        "  .cfi_startproc\n"
-        "  .set offset, 0\n"
-        "  .rept " TEXT_OF(MAX_HOOKS) "\n"
-        "    endbr64\n"
-        "    lea hooks + offset(%rip), %r11\n"
-        "    jmp gather\n"
-        "    .balign 16\n"
-        "    .set offset, offset + 64\n"
-        "  .endr\n"
-        "gather:\n"
-        "  .rept 10\n"
-        "    push 80(%rsp)\n"
-        "    .cfi_adjust_cfa_offset 8\n"
-        "  .endr\n"
-        "  .irp register, r9, r8, rcx, rdx, rsi, rdi\n"
-        "    push %\\register\n"
-        "    .cfi_adjust_cfa_offset 8\n"
-        "  .endr\n"
-        "  mov %r11, %rdi\n"
-        "  mov %rsp, %rsi\n"
-        "  sub $8, %rsp\n"
-        "  .cfi_adjust_cfa_offset 8\n"
-        "  call take_call\n"
-        "  add $136, %rsp\n"
-        "  .cfi_adjust_cfa_offset -136\n"
-        "  ret\n"
-        "  .cfi_endproc\n"
-        ".popsection");
-
 #define LINKED(function)                                                    \
   CALLED_FROM_ASSEMBLY struct hook linked_##function = {.name = #function}; \
   __asm__(".pushsection .text\n"                                            \
           ".globl " #function "\n"                                          \
           ".type " #function ", @function\n" #function ":\n"                \
-          "  endbr64\n"                                                     \
-          "  lea linked_" #function "(%rip), %r11\n"                        \
-          "  jmp gather\n"                                                  \
+          LINKED_STUB("linked_" #function)                                  \
           ".popsection");
 #include "hooks_linked.h"
-#endif

@@ -14,8 +14,6 @@ use crate::host::{Environment, loader};
 
 pub const FILE_NAME: &str = "libcupti_otel_hooks.so";
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcupti_otel_hooks.so"));
-/// The hooks are partly in assembly.
-pub const EXIST: bool = cfg!(target_arch = "x86_64");
 
 /// A program that is linked to AddressSanitizer would otherwise refuse to start behind any preloaded library.
 pub const ASAN_OPTION: &str = "verify_asan_link_order=0";
@@ -28,7 +26,7 @@ pub fn can_preload(path: &Path) -> bool {
 /// Has the command start with the hooks, behind whatever the user preloads.
 pub fn preload(command: &mut Command, environment: &Environment) -> io::Result<()> {
     // If this process has them, as in a pod or under another `run`, so will its child.
-    if !EXIST || Hooks::find().is_some() {
+    if Hooks::find().is_some() {
         return Ok(());
     }
     command.env("LD_PRELOAD", joined(environment.get_os("LD_PRELOAD"), Some(provide()?.as_os_str())));

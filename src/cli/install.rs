@@ -103,7 +103,7 @@ fn fill(folder: &Path, has_hooks: bool) -> Result<(), InstallError> {
 
 fn wants_hooks() -> bool {
     let resolution = Resolution::new(&Default::default(), &Environment::capture());
-    hooks::EXIST && resolution.is_ok_and(|resolution| resolution.settings.source.detach != Detach::Off)
+    resolution.is_ok_and(|resolution| resolution.settings.source.detach != Detach::Off)
 }
 
 /// The names in a folder, if it is one.

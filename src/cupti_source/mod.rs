@@ -31,5 +31,5 @@ pub mod ffi;
 
 pub mod quirks;
 
-pub use self::bursts::obstacle_in_settings;
+pub use self::bursts::{PROCESSOR_CAN_DETACH, obstacle_in_settings};
 pub use self::source::{Attachment, ExitHandle, Progress, SessionCalls, Source, share_cupti};

@@ -79,7 +79,7 @@ impl Attachment {
         let cuda = Cuda::load()
             .map_err(|error| log::debug(format_args!("graph launches will not be timed whole: {error}")))
             .ok();
-        let cupti_use = CuptiUse::of(settings, hooks, cuda.as_ref(), cupti.release())?;
+        let cupti_use = CuptiUse::of(settings, environment, hooks, cuda.as_ref(), cupti.release())?;
         let faults = FaultReporter::new(calls.flush_and_wait);
         let counting_hooks = hooks.filter(|_| cupti_use.obstacle().is_none());
         let session = CuptiSession::create(cupti, cuda, settings, environment, faults, counting_hooks)?;

@@ -119,6 +119,8 @@ enum { PER_THREAD_DEFAULT_STREAM = 2 };
 int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t flags, int *outcome);
 int cuEventCreate(Event **event, unsigned flags);
 int cuEventQuery(Event *event);
+int cuGreenCtxDestroy(uintptr_t green);
+int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *data);
 int cuStreamDestroy_v2(Stream *stream);
 int cuMemcpyBatchAsync_v2(void **to, void **from, size_t *bytes, size_t count, Stream *stream);
 int cuMemAllocAsync(void **memory, size_t bytes, Stream *stream);

@@ -2,19 +2,15 @@
 
 use super::finding::Finding;
 use crate::cli::hooks;
-use crate::cupti_source::obstacle_in_settings;
+use crate::cupti_source::{PROCESSOR_CAN_DETACH, obstacle_in_settings};
 use crate::settings::{Detach, Settings};
 
 pub fn check(settings: &Settings) -> Finding {
     if settings.source.detach == Detach::Off {
         return Finding::ok("CUPTI stays attached, as detach is off");
     }
-    if !hooks::EXIST {
-        return without_hooks(settings, "the driver's hooks exist only for x86-64", None);
-    }
     if let Err(error) = hooks::provide() {
-        let fix = "Set TMPDIR to a folder from which libraries can be loaded";
-        return without_hooks(settings, &format!("the driver's hooks cannot be loaded: {error}"), Some(fix));
+        return without_hooks(settings, &format!("the driver's hooks cannot be loaded: {error}"));
     }
     match obstacle_in_settings(&settings.source).and_then(|state| state.obstacle()) {
         Some(cause) if settings.source.detach == Detach::Always => Finding::failed(
@@ -23,20 +19,19 @@ pub fn check(settings: &Settings) -> Finding {
         ),
         None if settings.source.detach == Detach::Always => Finding::ok("under run, CUPTI is never attached"),
         Some(cause) => Finding::ok(format_args!("CUPTI stays attached: {cause}")),
+        None if !PROCESSOR_CAN_DETACH => {
+            Finding::ok("CUPTI stays attached: detaching has not been tried on this processor")
+        }
         None => Finding::ok("under run, CUPTI is detached where it costs more than the budget")
             .with(["if a program keeps it attached, the summary and the metric cupti_otel.attachment say why"]),
     }
 }
 
-fn without_hooks(settings: &Settings, cause: &str, fix: Option<&str>) -> Finding {
+fn without_hooks(settings: &Settings, cause: &str) -> Finding {
+    let fix = "Set TMPDIR to a folder from which libraries can be loaded";
     if settings.source.detach == Detach::Always {
-        let fix = fix.unwrap_or("Set detach to auto");
         return Finding::failed(format_args!("nothing would be traced, since detach is always and {cause}"), fix);
     }
-    let message = format!("CUPTI stays attached, as {cause}");
-    let finding = match fix {
-        Some(fix) => Finding::warning(message, fix),
-        None => Finding::ok(message),
-    };
-    finding.with(["CUPTI 13.0 to 13.3 then lose 32 bytes on each launch of a thread that has made a CUDA graph"])
+    Finding::warning(format_args!("CUPTI stays attached, as {cause}"), fix)
+        .with(["CUPTI 13.0 to 13.3 then lose 32 bytes on each launch of a thread that has made a CUDA graph"])
 }

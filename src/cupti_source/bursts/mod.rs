@@ -22,11 +22,17 @@ use crate::cuda::{Cuda, CurrentContext};
 use crate::driver_source::checkpoints;
 use crate::driver_source::hooks::Hooks;
 use crate::driver_source::turnstile::Turnstile;
+use crate::host::Environment;
 use crate::model::event::AttachmentState;
 use crate::settings::{ApiCalls, Detach, PcSampling, SourceSettings};
 
 /// A hook is passed nothing of ours, so it finds its state here.
 static BURSTS: OnceLock<Bursts> = OnceLock::new();
+
+/// Detaching can crash a program, so it is done only on a processor on which `tests/gpu/bursts.rs` has passed.
+pub const PROCESSOR_CAN_DETACH: bool = cfg!(target_arch = "x86_64");
+/// Tests of detaching set this variable, so that they can be run on any other.
+const ANY_PROCESSOR_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_ANY_PROCESSOR";
 
 pub const ENTRY_POINTS: EntryPoints = EntryPoints { callback: evidence::on_callback, ..callbacks::ENTRY_POINTS };
 
@@ -61,6 +67,7 @@ pub enum CuptiUse {
 impl CuptiUse {
     pub fn of(
         settings: &SourceSettings,
+        environment: &Environment,
         hooks: Option<Hooks>,
         cuda: Option<&Cuda>,
         release: Release,
@@ -70,7 +77,8 @@ impl CuptiUse {
             Detach::Auto => checkpoints::is_linked(),
             Detach::Always => true,
         };
-        let can_detach = avoids_cupti || !release.has(Quirk::CannotDetach);
+        let suits_processor = PROCESSOR_CAN_DETACH || environment.get(ANY_PROCESSOR_VARIABLE).is_some();
+        let can_detach = avoids_cupti || (suits_processor && !release.has(Quirk::CannotDetach));
         let obstacle = if hooks.is_none() {
             Some(AttachmentState::NoHooks)
         } else if !(can_detach && cuda.is_some_and(Cuda::can_replace_cupti)) {

@@ -44,7 +44,7 @@ impl AttachmentState {
             Self::RecordsSwitched => {
                 "its records had been switched off, for a pause or because it could not go in time"
             }
-            Self::Unsupported => "this driver or libcupti cannot do without it",
+            Self::Unsupported => "doing without it is not known to be safe with this driver, libcupti or processor",
         })
     }
 }

@@ -3,6 +3,7 @@
 #include "host.h"
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <sys/wait.h>
 
 typedef __typeof__(&cuLaunchKernel) Launch;
@@ -136,6 +137,35 @@ SCENARIO(forks_and_an_exit_amid_cycles) {
     if (!child) _exit(cudaDeviceSynchronize() != NOT_INITIALIZED);
     REQUIRE(waitpid(child, &status, 0) == child && status == 0);
   }
+}
+
+static atomic_bool is_attaching;
+
+static void *attach_slowly(void *unused) {
+  bring_cupti_back();
+  return unused;
+}
+
+static void *let_cupti_attach_soon(void *unused) {
+  sleep(2);
+  is_attaching = false;
+  stand_in_hang(NULL);
+  return unused;
+}
+
+static void tear_down_the_driver(void) { REQUIRE(!is_attaching); }
+
+SCENARIO(exit_while_attaching) {
+  pthread_t thread;
+  /* This runs after the tracer's exit handlers, as the driver's own does. */
+  atexit(tear_down_the_driver);
+  step_until_detached();
+  if (!cupti_otel()) return;
+  stand_in_hang("cuptiSubscribe");
+  OK(pthread_create(&thread, NULL, attach_slowly, NULL));
+  while (!stand_in_has_hung()) usleep(1000);
+  is_attaching = true;
+  OK(pthread_create(&thread, NULL, let_cupti_attach_soon, NULL));
 }
 
 SCENARIO(cycles_to_the_cap) {
@@ -306,6 +336,25 @@ SCENARIO(context_released_in_a_capture_and_then_reset) {
   OK(cudaStreamEndCapture(stream, &graph));
   launch("plain", 1);
   OK(cudaDeviceSynchronize() || cudaDeviceReset() || cudaMalloc(&memory, 8));
+}
+
+SCENARIO(green_context_destroyed) {
+  void *memory;
+  OK(cudaDeviceSynchronize() || cudaMalloc(&memory, 64) || cuGreenCtxDestroy(1) || cudaMalloc(&memory, 8));
+}
+
+SCENARIO(host_functions_and_frees_in_a_capture) {
+  Stream *stream;
+  Graph *graph;
+  OK(cudaStreamCreate(&stream) || cudaStreamBeginCapture(stream, 0));
+  OK(cuLaunchHostFunc(stream, free, NULL) || cuMemFreeAsync(NULL, stream) || cudaStreamEndCapture(stream, &graph));
+  OK(cuLaunchHostFunc(stream, free, NULL) || cuMemFreeAsync(NULL, stream));
+}
+
+SCENARIO(graph_in_a_constructor) {
+  launch("plain", 1);
+  REQUIRE(dlopen(getenv("PLUGIN"), RTLD_NOW));
+  OK(cudaDeviceSynchronize());
 }
 
 SCENARIO(changed_before_its_first_launch) {

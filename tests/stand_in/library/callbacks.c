@@ -191,6 +191,7 @@ int cuptiSubscribe(void **handle, Callback callback, void *user) {
   if (is_finalized && launches_under_way) misuse("attaching again crashes a program whose threads are launching");
   if (is_finalized) note_attaching_again();
   is_finalized = false;
+  scripted_hang(__func__);
   TRY(scripted_failure(__func__));
   if (subscriber || getenv("STAND_IN_OTHER_TOOL")) return MULTIPLE_SUBSCRIBERS;
   user_data = user;

@@ -30,9 +30,13 @@ void stand_in_hang(const char *function) { hanging_function = function; }
 
 int stand_in_has_hung(void) { return has_hung; }
 
+void scripted_hang(const char *function) {
+  for (const char *hanging; (hanging = hanging_function) && !strcmp(hanging, function); usleep(1000)) has_hung = true;
+}
+
 int refusal(const char *function) {
   if (other_tool) misuse("another tool's CUPTI settings were touched");
-  for (const char *hanging; (hanging = hanging_function) && !strcmp(hanging, function); usleep(1000)) has_hung = true;
+  scripted_hang(function);
   return has_given_up ? CUPTI_NOT_INITIALIZED : scripted_failure(function);
 }
 

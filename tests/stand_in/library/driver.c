@@ -72,6 +72,11 @@ int cuCtxPopCurrent_v2(Context **context) { return *context = current_context, c
 
 int cuDevicePrimaryCtxReset_v2(int device) { return CALL(DRIVER, cuDevicePrimaryCtxReset_v2, reset_device(), device); }
 
+/* A green context's handle is its device's number plus one, and it stands for that device's only context. */
+int cuCtxFromGreenCtx(Context **context, uintptr_t green) { return *context = context_of(green - 1), 0; }
+
+int cuGreenCtxDestroy(uintptr_t green) { return CALL(DRIVER, cuGreenCtxDestroy, reset_device(), green); }
+
 /* Its memory type and its device, and nothing else. */
 int cuPointerGetAttributes(unsigned count, const int *attributes, unsigned **answers, const void *memory) {
   if (count != 2 || attributes[0] != 2 || attributes[1] != 9) return INVALID_VALUE;
@@ -220,6 +225,11 @@ int cuStreamBeginCapture_v2(Stream *stream, int mode) {
 
 int cuStreamEndCapture(Stream *stream, Graph **graph) {
   return CALL(DRIVER, cuStreamEndCapture, end_capture(stream, graph), WORD(stream), WORD(graph));
+}
+
+/* The function is never called. */
+int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *data) {
+  return CALL(DRIVER, cuLaunchHostFunc, 0, WORD(stream), WORD(function), WORD(data));
 }
 
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) {

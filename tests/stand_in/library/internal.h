@@ -22,6 +22,7 @@ _Noreturn void misuse(const char *what);
 uint64_t now(void);
 uint64_t ticks_at(uint64_t time);
 int scripted_failure(const char *function);
+void scripted_hang(const char *function);
 /* For calls that change CUPTI's state, which is the subscriber's alone. */
 int refusal(const char *function);
 #define TRY(call) do { int code_ = (call); if (code_) return code_; } while (0)
@@ -38,7 +39,7 @@ int refusal(const char *function);
   X(cuGraphExecUpdate_v2) X(cuGraphExecDestroy) X(cuDevicePrimaryCtxReset_v2) X(cuEventQuery) X(cuLibraryGetKernel) \
   X(cuStreamDestroy_v2) X(cuMemcpyBatchAsync_v2) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuGraphAddMemAllocNode) \
   X(cuIpcOpenMemHandle_v2) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuLaunchKernel_ptsz) \
-  X(cuDevicePrimaryCtxRelease_v2)
+  X(cuDevicePrimaryCtxRelease_v2) X(cuGreenCtxDestroy) X(cuLaunchHostFunc)
 #define RUNTIME_FUNCTIONS(X) \
   X(cudaGetDevice_v3020) X(cudaSetDevice_v3020) X(cudaDeviceReset_v3020) X(cudaDeviceSynchronize_v3020) \
   X(cudaMalloc_v3020) X(cudaMallocHost_v3020) X(cudaFree_v3020) X(cudaMemcpy_v3020) X(cudaMemcpyAsync_v3020) \

@@ -1,14 +1,13 @@
 //! CUPTI comes and goes, and the hooks count meanwhile. The stand-in aborts where detaching crashes a real program.
 
-use std::process::Command;
+use cupti_otel::internal::model::event::{AttachmentState, CallKind, Event};
+use cupti_otel::internal::recording::Recording;
 
-use cupti_otel::internal::model::event::AttachmentState;
-
-use crate::support::stand_in::{Cuda, built, hooks, succeed};
+use crate::support::stand_in::{Cuda, built};
 use crate::support::traced::{Outcome, Program, counts, span_id};
 
 fn hooked(scenario: &str) -> Program {
-    Program::scenario(scenario).set("mode", "auto").env("LD_PRELOAD", hooks())
+    Program::scenario(scenario).hooked()
 }
 
 fn restless(scenario: &str) -> Program {
@@ -104,6 +103,12 @@ fn a_program_may_fork_and_exit_at_any_point_of_a_cycle() {
 }
 
 #[test]
+fn the_exit_waits_for_an_attachment_that_is_under_way() {
+    let outcome = hooked("exit_while_attaching").set("shutdown_timeout", "100ms").start().finish();
+    assert!(outcome.status.success(), "{}", outcome.stderr);
+}
+
+#[test]
 fn the_cycles_and_so_their_memory_have_a_cap() {
     let outcome = restless("cycles_to_the_cap").start().finish();
     assert_eq!(attachment(&outcome), AttachmentState::MemoryCap);
@@ -141,6 +146,20 @@ fn launches_after_a_graph_leak_nothing_in_either_mode() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn under_run_cupti_is_detached_by_default() {
+    let outcome = Program::scenario("shut_down_while_detached").set("mode", "auto").under_run(&[]).trace();
+    assert_eq!(outcome.stdout, "done\n");
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn under_run_cupti_stays_attached_on_this_processor_and_leaks_nothing() {
+    let outcome = Program::scenario("launches_after_a_graph").set("mode", "auto").under_run(&[]).start().finish();
+    assert_eq!((&*outcome.stderr, attachment(&outcome)), ("0", AttachmentState::Unsupported));
+}
+
+#[test]
 fn a_program_that_links_to_checkpoints_never_gets_cupti_and_is_still_counted_and_timed() {
     let program = || Program::new([built("checkpointing").into()]).set("mode", "auto");
     let outcome = program().under_run(&[]).trace();
@@ -171,23 +190,29 @@ fn with_no_cupti_a_context_is_forgotten_only_when_it_has_ended() {
 }
 
 #[test]
-fn with_no_cupti_a_graph_that_was_changed_is_counted_as_an_estimate() {
-    let outcome = hooked("changed_before_its_first_launch").set("detach", "always").trace();
-    assert_eq!((outcome.metrics.total("gpu.kernel.launches"), outcome.summary().coverage.estimated), (12.0, 9));
+fn with_no_cupti_a_green_context_takes_its_memory_along() {
+    let metrics = hooked("green_context_destroyed").set("detach", "always").trace().metrics;
+    assert_eq!(metrics.total("gpu.memory.allocated"), 8.0);
 }
 
 #[test]
-#[ignore = "needs musl-gcc"]
-fn a_child_that_is_linked_to_musl_keeps_its_dlsym() {
+fn with_no_cupti_a_captured_host_function_or_free_is_known_not_to_have_run() {
     let folder = tempfile::tempdir().unwrap();
-    let (source, program) = (folder.path().join("look_up.c"), folder.path().join("look_up"));
-    std::fs::write(
-        &source,
-        "#include <dlfcn.h>\nint main(void) { return !dlsym(0, \"puts\") || dlsym(0, \"cuInit\"); }",
-    )
-    .unwrap();
-    succeed(Command::new("musl-gcc").arg(source).arg("-o").arg(&program));
-    succeed(Command::new(program).env("LD_PRELOAD", hooks()));
+    let (file, mut calls) = (folder.path().join("run.rec"), Vec::new());
+    hooked("host_functions_and_frees_in_a_capture").set("detach", "always").set("record", &file).trace();
+    let mut recording = Recording::open(&file).unwrap();
+    let take = |event| match event {
+        Event::Call(call) if matches!(call.kind, CallKind::HostFunction | CallKind::Free) => calls.push(call.captured),
+        _ => {}
+    };
+    recording.events(&recording.processes[0].clone(), take, |_| ()).unwrap();
+    assert_eq!(calls, [true, true, false, false]);
+}
+
+#[test]
+fn with_no_cupti_a_graph_that_was_changed_is_counted_as_an_estimate() {
+    let outcome = hooked("changed_before_its_first_launch").set("detach", "always").trace();
+    assert_eq!((outcome.metrics.total("gpu.kernel.launches"), outcome.summary().coverage.estimated), (12.0, 9));
 }
 
 #[test]
@@ -195,27 +220,4 @@ fn a_launch_that_fails_or_changes_stream_on_the_hooks_fast_path_is_told_as_it_wa
     let outcome = hooked("unusual_launches_while_detached").trace();
     assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["plain"], 1.0 + 2.0 * 20.0);
     assert_eq!(outcome.summary().failed_calls.values().sum::<u64>(), 20);
-}
-
-#[test]
-fn dlsym_means_what_it_did() {
-    assert_eq!(hooked("look_ups").trace().stdout, "done\n");
-}
-
-#[test]
-fn run_preloads_the_hooks_only_if_cupti_may_be_detached_and_keeps_the_users_own() {
-    let theirs = built("plugin.so");
-    let preloaded = |detach| {
-        let mut command = crate::support::stand_in::clean_command(crate::support::traced::COMMAND, Cuda::V13_0);
-        command.args(["run", "--", "printenv", "LD_PRELOAD"]).env("CUPTI_OTEL_DETACH", detach);
-        String::from_utf8(command.env("LD_PRELOAD", &theirs).output().unwrap().stdout).unwrap()
-    };
-    assert_eq!(preloaded("off"), format!("{}\n", theirs.display()));
-    let both = preloaded("auto");
-    assert!(
-        both.starts_with(&format!("{}:", theirs.display())) && both.ends_with("/libcupti_otel_hooks.so\n"),
-        "{both}"
-    );
-    let outcome = Program::scenario("shut_down_while_detached").set("mode", "auto").under_run(&[]).trace();
-    assert_eq!(outcome.stdout, "done\n");
 }

@@ -107,6 +107,7 @@ fn a_healthy_machine_passes_on_each_release() {
             .has("injection", "ok", "run injects")
             .has("other_tools", "ok", "")
             .has("nvml", "ok", "")
+            .has("detaching", "ok", if cfg!(target_arch = "x86_64") { "is detached" } else { "this processor" })
             .has("settings", "ok", "from CUPTI_OTEL_ENDPOINT")
             .has("collector", "ok", "/v1/metrics by http/protobuf: accepted")
             .has("test_kernel", "ok", "traced vector_add");

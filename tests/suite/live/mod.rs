@@ -11,6 +11,7 @@ mod doctor;
 mod endurance;
 mod export;
 mod faults;
+mod hooks;
 mod hostile_names;
 mod install;
 mod lifetime;

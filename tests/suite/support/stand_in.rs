@@ -72,9 +72,9 @@ pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
     command
 }
 
-/// The C compiler, with warnings as errors and our header on its path.
+/// The C compiler, with warnings as errors and our header on its path. Tests of another processor name their own.
 pub fn cc() -> Command {
-    let mut command = Command::new("cc");
+    let mut command = Command::new(std::env::var_os("CUPTI_OTEL_TEST_CC").unwrap_or("cc".into()));
     command.args(["-Wall", "-Wextra", "-Werror", "-I"]).arg(source("include"));
     command
 }
@@ -122,6 +122,8 @@ fn build(folder: &Path) {
     compile("checkpointing", "checkpointing.c", &["V13_0/libcuda.so.1"]);
     compile("libcupti.so.12", "second_cupti", &["-shared", "-fPIC"]);
     compile("plugin.so", "plugin", &["-shared", "-fPIC"]);
+    compile("interposer.so", "interposer.c", &["-shared", "-fPIC"]);
+    compile("graph_at_load.so", "graph_at_load.c", &["-shared", "-fPIC"]);
     compile("thread_context.so", "thread_context", &["-shared", "-fPIC"]);
     compile("thread_context.o", "thread_context", &["-c"]);
     compile("host_with_thread_context", "host", &["-rdynamic", "thread_context.o", "V13_0/libcuda.so.1"]);

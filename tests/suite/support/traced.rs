@@ -90,6 +90,11 @@ impl Program {
         self.env(&format!("CUPTI_OTEL_{}", key.to_uppercase()), value)
     }
 
+    /// Runs under `auto` with the driver's hooks, and lets CUPTI be detached on any processor.
+    pub fn hooked(self) -> Self {
+        self.set("mode", "auto").env("LD_PRELOAD", hooks()).set("internal_any_processor", "1")
+    }
+
     /// Traces a scenario on each release of CUPTI, all at once.
     pub fn on_each_release(scenario: &str) -> impl Iterator<Item = Outcome> {
         let runs = Cuda::RELEASES.map(|cuda| Self::scenario(scenario).on(cuda).start_in_both_modes());

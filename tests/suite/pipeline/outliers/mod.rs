@@ -77,6 +77,35 @@ fn a_wait_for_a_host_function_is_never_blamed_on_the_host() {
 }
 
 #[test]
+fn a_captured_host_function_is_not_waited_for() {
+    let (cause, evidence) = explain(|server| {
+        server.launch("filter", USUAL_KERNEL);
+        let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
+        server.program.event(Event::Call(Call { stream: Stream::Unknown, captured: true, ..call }));
+        server.rest(100);
+    });
+    assert_eq!(cause, "host", "{evidence}");
+}
+
+#[test]
+fn a_wait_for_a_host_function_that_every_request_has_does_not_excuse_the_host() {
+    let mut server = Server::new(Program::auto());
+    let mut serve = |count: u32, on_the_host| {
+        server.program.recorded = if count < 3 { Recorded::Always } else { Recorded::No };
+        server.serve(|server| {
+            server.launch("filter", USUAL_KERNEL);
+            let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
+            server.program.event(Event::Call(Call { stream: Stream::Unknown, ..call }));
+            server.rest(60);
+            server.wait();
+            server.rest(on_the_host);
+        })
+    };
+    let requests: Vec<_> = (0..26).map(|count| serve(count, if count == 20 { 100 } else { 0 })).collect();
+    assert_eq!(only_outlier(&server.finish(), requests[20]).attribute("gpu.slow.cause").unwrap(), "host");
+}
+
+#[test]
 fn any_wait_or_a_probe_alone_measures_it() {
     let waits: [fn(Call) -> Call; 3] = [
         |call| Call { kind: CallKind::Synchronize, stream: Stream::All, ..call },

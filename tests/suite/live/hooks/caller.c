@@ -1,0 +1,32 @@
+/* Calls each function of `driver.c` as it is linked, and as `dlsym` gives it. */
+#define _GNU_SOURCE
+#include <assert.h>
+#include <dlfcn.h>
+#include <string.h>
+
+#include "driver.h"
+
+static void *hook(void *function) {
+  Dl_info found;
+  assert(dladdr(function, &found) && strstr(found.dli_fname, "libcupti_otel_hooks"));
+  return function;
+}
+
+static void check(__typeof__(&cuLaunchKernel) launch, __typeof__(&cuIpcOpenMemHandle_v2) open_handle,
+                  __typeof__(&cuCtxSynchronize) unwind) {
+  assert(launch(WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7), WORD(8), WORD(9), WORD(10),
+                WORD(11), WORD(12), WORD(13), WORD(14), WORD(15)) == LAUNCHED);
+  IpcHandle handle;
+  char copy[sizeof handle];
+  for (unsigned index = 0; index < sizeof handle; index++) handle.bytes[index] = index;
+  assert(open_handle(copy, handle, 5) == 5 && !memcmp(copy, &handle, sizeof handle));
+  assert(unwind(__builtin_return_address(0)) == 0);
+}
+
+int main(void) {
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+  check(hook(cuLaunchKernel), hook(cuIpcOpenMemHandle_v2), hook(cuCtxSynchronize));
+  check(hook(dlsym(driver, "cuLaunchKernel")), hook(dlsym(driver, "cuIpcOpenMemHandle_v2")),
+        hook(dlsym(driver, "cuCtxSynchronize")));
+  return 0;
+}
