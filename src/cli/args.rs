@@ -131,7 +131,7 @@ pub struct RelayArgs {
     /// Where to listen. Programs send there with the endpoint http+unix://SOCKET
     pub socket: PathBuf,
     #[command(flatten)]
-    settings: SettingArgs,
+    settings: ExportArgs,
 }
 
 #[derive(Args)]
@@ -148,15 +148,21 @@ pub struct DoctorArgs {
 
 #[derive(Args)]
 struct SettingArgs {
+    #[command(flatten)]
+    export: ExportArgs,
+    /// auto stays inside its budgets; full makes a span of every record [default: auto]
+    #[arg(long)]
+    mode: Option<OsString>,
+}
+
+#[derive(Args)]
+struct ExportArgs {
     /// The OTLP collector [default: http://localhost:4318]
     #[arg(long, value_name = "URL")]
     endpoint: Option<OsString>,
     /// grpc, http/protobuf or http/json [default: grpc for port 4317, else http/protobuf]
     #[arg(long)]
     protocol: Option<OsString>,
-    /// auto stays inside its budgets; full makes a span of every record [default: auto]
-    #[arg(long)]
-    mode: Option<OsString>,
     /// A YAML file of settings. Flags, CUPTI_OTEL_* and OTEL_* variables override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -191,9 +197,19 @@ impl Command {
 
 impl SettingArgs {
     fn flags(&self) -> Flags {
+        let mut flags = self.export.flags();
+        if let Some(mode) = &self.mode {
+            flags.set("mode", mode);
+        }
+        flags
+    }
+}
+
+impl ExportArgs {
+    fn flags(&self) -> Flags {
         let mut flags = Flags::default();
         flags.config.clone_from(&self.config);
-        for (key, value) in [("endpoint", &self.endpoint), ("protocol", &self.protocol), ("mode", &self.mode)] {
+        for (key, value) in [("endpoint", &self.endpoint), ("protocol", &self.protocol)] {
             if let Some(value) = value {
                 flags.set(key, value);
             }

@@ -131,3 +131,10 @@ fn it_takes_no_socket_that_is_in_use_and_no_other_file_and_needs_an_endpoint() {
     }
     assert_eq!(relay.trace(&[]), "");
 }
+
+#[test]
+fn it_offers_no_mode_since_it_passes_on_whatever_it_gets() {
+    let output = clean_command(COMMAND, Cuda::WithoutDriver).args(["relay", "--help"]).output().unwrap();
+    let help = String::from_utf8(output.stdout).unwrap();
+    assert!(help.contains("--endpoint") && !help.contains("--mode"), "{help}");
+}
