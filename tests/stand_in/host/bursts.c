@@ -212,6 +212,14 @@ SCENARIO(new_graphs_while_detached) {
   }
 }
 
+/* The kernel has been recorded before, so its launches take the hooks' fast path. */
+SCENARIO(usual_launches_while_detached) {
+  plain = stand_in_kernel("plain", MICROSECOND);
+  OK(stand_in_launch(plain));
+  step_until_detached();
+  for (int count = 0; count < 1000; count++) OK(stand_in_launch(plain));
+}
+
 SCENARIO(unusual_launches_while_detached) {
   enum { TOO_MANY_THREADS = 2048 };
   Stream *stream;

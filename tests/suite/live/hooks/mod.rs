@@ -47,8 +47,8 @@ fn a_program_with_address_sanitizer_starts_under_run_and_after_install() {
 #[test]
 fn a_launch_that_another_library_leads_through_two_hooks_counts_once() {
     let both = format!("{}:{}", hooks(), built("interposer.so").display());
-    let outcome = Program::scenario("unusual_launches_while_detached").hooked().env("LD_PRELOAD", both).trace();
-    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["plain"], 1.0 + 2.0 * 20.0);
+    let outcome = Program::scenario("usual_launches_while_detached").hooked().env("LD_PRELOAD", both).trace();
+    assert_eq!(outcome.metrics.by("gpu.kernel.launches", "gpu.kernel.name")["plain"], 1001.0);
 }
 
 #[test]
