@@ -30,8 +30,10 @@ _Static_assert(sizeof(struct hook) == 64, "the stubs count on this size");
  *
  * - `dlsym` asks `look_up`. The C library finds the caller by the return address, which says what `RTLD_NEXT` and
  *   `RTLD_DEFAULT` mean. So a call that we do not answer must be passed on by a jump, which only assembly can promise.
- * - `stubs` has one stub for each entry of `hooks`, and `LINKED_STUB` is the same for one that we export. A stub gives
- *   `take_call` its hook and the arguments. */
+ * - `STUB` is what the program calls in place of a driver function. It puts its hook's address in a scratch register.
+ * - `GATHER`, to which every stub jumps, copies the arguments into one array and calls `take_call`.
+ *
+ * `FIRST_GLIBC` is the oldest version of glibc's symbols on that processor, which `dlsym` has in every release. */
 #if defined __x86_64__
 #include "hooks_x86_64.h"
 #elif defined __aarch64__
@@ -190,11 +192,27 @@ CALLED_FROM_ASSEMBLY int take_call(struct hook *hook, const uint64_t *words) {
   return observe ? observe(hook, words) : hook_call_real(hook, words);
 }
 
+/* The table has one stub for each entry of `hooks`. */
+__asm__(".pushsection .text\n"
+        ".balign 16\n"
+        "stubs:\n"
+        "  .cfi_startproc\n"
+        "  .set offset, 0\n"
+        "  .rept " TEXT_OF(MAX_HOOKS) "\n"
+        STUB("hooks + offset")
+        "    .balign 16\n"
+        "    .set offset, offset + 64\n"
+        "  .endr\n"
+        "gather:\n"
+        GATHER
+        "  .cfi_endproc\n"
+        ".popsection");
+
 #define LINKED(function)                                                    \
   CALLED_FROM_ASSEMBLY struct hook linked_##function = {.name = #function}; \
   __asm__(".pushsection .text\n"                                            \
           ".globl " #function "\n"                                          \
           ".type " #function ", @function\n" #function ":\n"                \
-          LINKED_STUB("linked_" #function)                                  \
+          STUB("linked_" #function)                                         \
           ".popsection");
 #include "hooks_linked.h"

@@ -1,7 +1,7 @@
 /* The hooks' entry points on aarch64. `hooks.c` says what they must do.
  *
- * `hint 34` is `bti c`, the landing pad for an indirect call, in the spelling that every assembler knows. Such a pad takes
- * an indirect jump only if it goes through x16 or x17. */
+ * Under Arm's branch target identification, an indirect call must land on `bti c`, which older assemblers know only as
+ * `hint 34`. An indirect jump may land there only through x16 or x17, so `dlsym` is passed on through x16. */
 
 #define FIRST_GLIBC "GLIBC_2.17"
 
@@ -42,47 +42,32 @@ __asm__(".pushsection .text\n"
         ".size dlsym, . - dlsym\n"
         ".popsection");
 
-/* Each stub names its hook in a scratch register. `gather` puts the eight words of arguments that come in registers and
- * the eight on the stack into one array, which lies above its frame record. */
-__asm__(".pushsection .text\n"
-        ".balign 16\n"
-        "stubs:\n"
-        "  .cfi_startproc\n"
-        "  .set offset, 0\n"
-        "  .rept " TEXT_OF(MAX_HOOKS) "\n"
-        "    hint 34\n"
-        "    adrp x9, hooks + offset\n"
-        "    add x9, x9, :lo12:hooks + offset\n"
-        "    b gather\n"
-        "    .set offset, offset + 64\n"
-        "  .endr\n"
-        "gather:\n"
-        "  stp x29, x30, [sp, -144]!\n"
-        "  .cfi_def_cfa_offset 144\n"
-        "  .cfi_offset x29, -144\n"
-        "  .cfi_offset x30, -136\n"
-        "  mov x29, sp\n"
-        "  stp x0, x1, [sp, 16]\n"
-        "  stp x2, x3, [sp, 32]\n"
-        "  stp x4, x5, [sp, 48]\n"
-        "  stp x6, x7, [sp, 64]\n"
-        "  .irp place, 0, 16, 32, 48\n"
-        "    ldp x0, x1, [sp, 144 + \\place]\n"
-        "    stp x0, x1, [sp, 80 + \\place]\n"
-        "  .endr\n"
-        "  mov x0, x9\n"
-        "  add x1, sp, 16\n"
-        "  bl take_call\n"
-        "  ldp x29, x30, [sp], 144\n"
-        "  .cfi_def_cfa_offset 0\n"
-        "  .cfi_restore x29\n"
-        "  .cfi_restore x30\n"
-        "  ret\n"
-        "  .cfi_endproc\n"
-        ".popsection");
-
-#define LINKED_STUB(hook)           \
-  "  hint 34\n"                     \
-  "  adrp x9, " hook "\n"           \
-  "  add x9, x9, :lo12:" hook "\n"  \
+#define STUB(hook)                 \
+  "  hint 34\n"                    \
+  "  adrp x9, " hook "\n"          \
+  "  add x9, x9, :lo12:" hook "\n" \
   "  b gather\n"
+
+/* Eight words of arguments come in registers, and eight on the stack. The array lies above the frame record. */
+#define GATHER                            \
+  "  stp x29, x30, [sp, -144]!\n"         \
+  "  .cfi_def_cfa_offset 144\n"           \
+  "  .cfi_offset x29, -144\n"             \
+  "  .cfi_offset x30, -136\n"             \
+  "  mov x29, sp\n"                       \
+  "  stp x0, x1, [sp, 16]\n"              \
+  "  stp x2, x3, [sp, 32]\n"              \
+  "  stp x4, x5, [sp, 48]\n"              \
+  "  stp x6, x7, [sp, 64]\n"              \
+  "  .irp place, 0, 16, 32, 48\n"         \
+  "    ldp x0, x1, [sp, 144 + \\place]\n" \
+  "    stp x0, x1, [sp, 80 + \\place]\n"  \
+  "  .endr\n"                             \
+  "  mov x0, x9\n"                        \
+  "  add x1, sp, 16\n"                    \
+  "  bl take_call\n"                      \
+  "  ldp x29, x30, [sp], 144\n"           \
+  "  .cfi_def_cfa_offset 0\n"             \
+  "  .cfi_restore x29\n"                  \
+  "  .cfi_restore x30\n"                  \
+  "  ret\n"

@@ -32,41 +32,26 @@ __asm__(".pushsection .text\n"
         ".size dlsym, . - dlsym\n"
         ".popsection");
 
-/* Each stub names its hook in a scratch register. `gather` puts the six words of arguments that come in registers and
- * the ten on the stack into one array. */
-__asm__(".pushsection .text\n"
-        ".balign 16\n"
-        "stubs:\n"
-        "  .cfi_startproc\n"
-        "  .set offset, 0\n"
-        "  .rept " TEXT_OF(MAX_HOOKS) "\n"
-        "    endbr64\n"
-        "    lea hooks + offset(%rip), %r11\n"
-        "    jmp gather\n"
-        "    .balign 16\n"
-        "    .set offset, offset + 64\n"
-        "  .endr\n"
-        "gather:\n"
-        "  .rept 10\n"
-        "    push 80(%rsp)\n"
-        "    .cfi_adjust_cfa_offset 8\n"
-        "  .endr\n"
-        "  .irp register, r9, r8, rcx, rdx, rsi, rdi\n"
-        "    push %\\register\n"
-        "    .cfi_adjust_cfa_offset 8\n"
-        "  .endr\n"
-        "  mov %r11, %rdi\n"
-        "  mov %rsp, %rsi\n"
-        "  sub $8, %rsp\n"
-        "  .cfi_adjust_cfa_offset 8\n"
-        "  call take_call\n"
-        "  add $136, %rsp\n"
-        "  .cfi_adjust_cfa_offset -136\n"
-        "  ret\n"
-        "  .cfi_endproc\n"
-        ".popsection");
-
-#define LINKED_STUB(hook)        \
+#define STUB(hook)               \
   "  endbr64\n"                  \
   "  lea " hook "(%rip), %r11\n" \
   "  jmp gather\n"
+
+/* Six words of arguments come in registers, and ten on the stack. */
+#define GATHER                                    \
+  "  .rept 10\n"                                  \
+  "    push 80(%rsp)\n"                           \
+  "    .cfi_adjust_cfa_offset 8\n"                \
+  "  .endr\n"                                     \
+  "  .irp register, r9, r8, rcx, rdx, rsi, rdi\n" \
+  "    push %\\register\n"                        \
+  "    .cfi_adjust_cfa_offset 8\n"                \
+  "  .endr\n"                                     \
+  "  mov %r11, %rdi\n"                            \
+  "  mov %rsp, %rsi\n"                            \
+  "  sub $8, %rsp\n"                              \
+  "  .cfi_adjust_cfa_offset 8\n"                  \
+  "  call take_call\n"                            \
+  "  add $136, %rsp\n"                            \
+  "  .cfi_adjust_cfa_offset -136\n"               \
+  "  ret\n"

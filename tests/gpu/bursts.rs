@@ -27,7 +27,7 @@ impl Outcome {
         let (receiver, folder) = (Receiver::start(), tempfile::tempdir_in(SCRATCH.path()).unwrap());
         let mut command = command(&[&[&*built("cupti-otel"), "run", "--"], program].concat());
         command.env("CUPTI_OTEL_ENDPOINT", receiver.url()).env(FOLDER_VARIABLE, folder.path());
-        // These tests decide on which processors CUPTI may be detached.
+        // CUPTI stays attached on a processor until these tests have passed there, so they must be exempt.
         command.env("CUPTI_OTEL_INTERNAL_ANY_PROCESSOR", "1");
         let output = succeed(command.envs(variables.iter().copied()));
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());

@@ -31,7 +31,7 @@ static BURSTS: OnceLock<Bursts> = OnceLock::new();
 
 /// Detaching can crash a program, so it is done only on a processor on which `tests/gpu/bursts.rs` has passed.
 pub const PROCESSOR_CAN_DETACH: bool = cfg!(target_arch = "x86_64");
-/// Tests of detaching set this variable, so that they can be run on any other.
+/// Tests of detaching set this variable, so that CUPTI is detached for them on aarch64 too.
 const ANY_PROCESSOR_VARIABLE: &str = "CUPTI_OTEL_INTERNAL_ANY_PROCESSOR";
 
 pub const ENTRY_POINTS: EntryPoints = EntryPoints { callback: evidence::on_callback, ..callbacks::ENTRY_POINTS };

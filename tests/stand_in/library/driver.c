@@ -227,7 +227,7 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
   return CALL(DRIVER, cuStreamEndCapture, end_capture(stream, graph), WORD(stream), WORD(graph));
 }
 
-/* The function is never called. */
+/* The stand-in makes the callbacks, and never runs the host function. */
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *data) {
   return CALL(DRIVER, cuLaunchHostFunc, 0, WORD(stream), WORD(function), WORD(data));
 }

@@ -1,8 +1,8 @@
 //! CUPTI comes and goes, and the hooks count meanwhile. The stand-in aborts where detaching crashes a real program.
 
 use cupti_otel::internal::model::event::{AttachmentState, CallKind, Event};
-use cupti_otel::internal::recording::Recording;
 
+use super::annotations::recorded::Recorded;
 use crate::support::stand_in::{Cuda, built};
 use crate::support::traced::{Outcome, Program, counts, span_id};
 
@@ -197,15 +197,13 @@ fn with_no_cupti_a_green_context_takes_its_memory_along() {
 
 #[test]
 fn with_no_cupti_a_captured_host_function_or_free_is_known_not_to_have_run() {
-    let folder = tempfile::tempdir().unwrap();
-    let (file, mut calls) = (folder.path().join("run.rec"), Vec::new());
-    hooked("host_functions_and_frees_in_a_capture").set("detach", "always").set("record", &file).trace();
-    let mut recording = Recording::open(&file).unwrap();
-    let take = |event| match event {
-        Event::Call(call) if matches!(call.kind, CallKind::HostFunction | CallKind::Free) => calls.push(call.captured),
-        _ => {}
+    let recorded = Recorded::new();
+    recorded.of(hooked("host_functions_and_frees_in_a_capture").set("detach", "always")).trace();
+    let is_captured = |event| match event {
+        Event::Call(call) if matches!(call.kind, CallKind::HostFunction | CallKind::Free) => Some(call.captured),
+        _ => None,
     };
-    recording.events(&recording.processes[0].clone(), take, |_| ()).unwrap();
+    let calls: Vec<_> = recorded.events().into_iter().filter_map(is_captured).collect();
     assert_eq!(calls, [true, true, false, false]);
 }
 

@@ -2,9 +2,9 @@
 
 use cupti_otel::internal::model::event::{Call, CorrelationId, Event, Recorded, Stream, ThreadId, Time};
 use cupti_otel::internal::model::summary::Anomaly;
-use cupti_otel::internal::recording::Recording;
 use cupti_otel::internal::semconv::UNTIMED_KERNELS;
 
+use super::annotations::recorded;
 use crate::support::stand_in::{Cuda, built};
 use crate::support::telemetry::SpanExt;
 use crate::support::traced::{Outcome, Program, counts};
@@ -157,17 +157,14 @@ fn a_storm_is_sampled_once_its_starting_credit_is_spent() {
 
 /// The calls that were made in a span.
 fn calls_in_spans(scenario: &str, cuda: Cuda, budget: &str) -> Vec<Call> {
-    let folder = tempfile::tempdir().unwrap();
-    let (file, mut calls) = (folder.path().join("run.rec"), Vec::new());
+    let recording = recorded::Recorded::new();
     let program = Program::scenario(scenario).on(cuda).env("VARIABLE_LIBRARY", built("thread_context.so"));
-    program.set("record", &file).set("mode", "auto").set("overhead_budget", budget).trace();
-    let mut recording = Recording::open(&file).unwrap();
-    let take = |event| match event {
-        Event::Call(call) if call.parent.is_some() => calls.push(call),
-        _ => {}
+    recording.of(program).set("mode", "auto").set("overhead_budget", budget).trace();
+    let in_a_span = |event| match event {
+        Event::Call(call) if call.parent.is_some() => Some(call),
+        _ => None,
     };
-    recording.events(&recording.processes[0].clone(), take, |_| ()).unwrap();
-    calls
+    recording.events().into_iter().filter_map(in_a_span).collect()
 }
 
 #[test]

@@ -72,7 +72,7 @@ pub fn clean_command(program: impl AsRef<OsStr>, cuda: Cuda) -> Command {
     command
 }
 
-/// The C compiler, with warnings as errors and our header on its path. Tests of another processor name their own.
+/// The C compiler, with warnings as errors and our header on its path. `CUPTI_OTEL_TEST_CC` names a cross compiler.
 pub fn cc() -> Command {
     let mut command = Command::new(std::env::var_os("CUPTI_OTEL_TEST_CC").unwrap_or("cc".into()));
     command.args(["-Wall", "-Wextra", "-Werror", "-I"]).arg(source("include"));

@@ -1,4 +1,4 @@
-/* These have the names of hooked functions, and the arguments that are hardest to pass on. */
+/* The functions of a test driver. They have the names of hooked functions, and the arguments that are hardest to pass on. */
 #include <stdint.h>
 
 typedef uint64_t W;

@@ -68,8 +68,7 @@ fn a_wait_for_a_host_function_is_never_blamed_on_the_host() {
         let (found, evidence) = explain(|server| {
             server.program.recorded = recorded;
             server.launch("filter", kernel);
-            let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
-            server.program.event(Event::Call(Call { stream: Stream::Unknown, ..call }));
+            server.queue_host_function(|call| call);
             server.rest(100);
         });
         assert_eq!(found, cause, "{evidence}");
@@ -80,8 +79,7 @@ fn a_wait_for_a_host_function_is_never_blamed_on_the_host() {
 fn a_captured_host_function_is_not_waited_for() {
     let (cause, evidence) = explain(|server| {
         server.launch("filter", USUAL_KERNEL);
-        let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
-        server.program.event(Event::Call(Call { stream: Stream::Unknown, captured: true, ..call }));
+        server.queue_host_function(|call| Call { captured: true, ..call });
         server.rest(100);
     });
     assert_eq!(cause, "host", "{evidence}");
@@ -94,8 +92,7 @@ fn a_wait_for_a_host_function_that_every_request_has_does_not_excuse_the_host() 
         server.program.recorded = if count < 3 { Recorded::Always } else { Recorded::No };
         server.serve(|server| {
             server.launch("filter", USUAL_KERNEL);
-            let call = server.call("cuLaunchHostFunc", CallKind::HostFunction);
-            server.program.event(Event::Call(Call { stream: Stream::Unknown, ..call }));
+            server.queue_host_function(|call| call);
             server.rest(60);
             server.wait();
             server.rest(on_the_host);

@@ -123,6 +123,12 @@ impl Server {
         Call { stream: Stream::One([self.stream, 0]), ..self.program.call(function, kind) }
     }
 
+    /// Calls `cuLaunchHostFunc`. `shape` may change the call, as for `wait_in`.
+    pub fn queue_host_function(&mut self, shape: impl FnOnce(Call) -> Call) {
+        let call = Call { stream: Stream::Unknown, ..self.call("cuLaunchHostFunc", CallKind::HostFunction) };
+        self.program.event(Event::Call(shape(call)));
+    }
+
     pub fn wait(&mut self) {
         self.wait_in("cudaStreamSynchronize", |call| Call { kind: CallKind::Synchronize, ..call });
     }
