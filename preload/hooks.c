@@ -13,6 +13,8 @@
 #include <link.h>
 #include <stdbool.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 #define CALLED_FROM_ASSEMBLY __attribute__((used, visibility("hidden")))
@@ -23,7 +25,7 @@
 
 /* The driver for CUDA 13 has about 600 functions to hook. Past this many, the program gets the driver's own. */
 #define MAX_HOOKS 1536
-enum { STUB_BYTES = 16, CUDA_ERROR_NOT_FOUND = 500 };
+enum { STUB_BYTES = 16, SMALLEST_PAGE = 4096, CUDA_ERROR_NOT_FOUND = 500 };
 _Static_assert(sizeof(struct hook) == 64, "the stubs count on this size");
 
 /* Each processor has its entry points in assembly:
@@ -31,7 +33,8 @@ _Static_assert(sizeof(struct hook) == 64, "the stubs count on this size");
  * - `dlsym` asks `look_up`. The C library finds the caller by the return address, which says what `RTLD_NEXT` and
  *   `RTLD_DEFAULT` mean. So a call that we do not answer must be passed on by a jump, which only assembly can promise.
  * - `STUB` is what the program calls in place of a driver function. It puts its hook's address in a scratch register.
- * - `GATHER`, to which every stub jumps, copies the arguments into one array and calls `take_call`.
+ * - `GATHER`, to which every stub jumps, makes an array for the arguments and fills in the `REGISTER_WORDS` that came in
+ *   registers. It gives `take_call` the array, and the address of the arguments that came on the stack.
  *
  * `FIRST_GLIBC` is the oldest version of glibc's symbols on that processor, which `dlsym` has in every release. */
 #if defined __x86_64__
@@ -174,7 +177,31 @@ CALLED_FROM_ASSEMBLY bool look_up(void *handle, const char *name, const void *ca
   return true;
 }
 
-CALLED_FROM_ASSEMBLY int take_call(struct hook *hook, const uint64_t *words) {
+/* Linux reads the new signal mask before it rejects an unknown operation, so this call changes nothing. Any other answer
+ * than `EFAULT`, as from a sandbox, counts as readable: an argument must never be left out. */
+static bool is_readable(uintptr_t address) {
+  enum { NO_OPERATION = -1, MASK_BYTES = 8 };
+  int kept = errno;
+  bool faults = syscall(SYS_rt_sigprocmask, (long)NO_OPERATION, address, NULL, (long)MASK_BYTES) && errno == EFAULT;
+  errno = kept;
+  return !faults;
+}
+
+/* A hook does not know how many arguments its function has, so it copies the most that any has. On a coroutine's stack,
+ * that can reach into the next one's guard page. No argument can be there, so the copy stops short of it. */
+static void copy_stack_arguments(uint64_t *to, const volatile uint64_t *from) {
+  enum { STACK_WORDS = HOOK_WORDS - REGISTER_WORDS };
+  size_t in_this_page = -(uintptr_t)from % SMALLEST_PAGE / sizeof *from;
+  if (in_this_page >= STACK_WORDS || is_readable((uintptr_t)(from + in_this_page))) {
+#pragma GCC unroll 16
+    for (size_t index = 0; index < STACK_WORDS; index++) to[index] = from[index];
+  } else {
+    for (size_t index = 0; index < STACK_WORDS; index++) to[index] = index < in_this_page ? from[index] : 0;
+  }
+}
+
+CALLED_FROM_ASSEMBLY int take_call(struct hook *hook, uint64_t *words, const uint64_t *on_stack) {
+  copy_stack_arguments(words + REGISTER_WORDS, on_stack);
   if (!LOAD(hook->real)) {
     int kept = errno;
     STORE(hook->real, behind_us(hook->name));

@@ -48,26 +48,25 @@ __asm__(".pushsection .text\n"
   "  add x9, x9, :lo12:" hook "\n" \
   "  b gather\n"
 
-/* Eight words of arguments come in registers, and eight on the stack. The array lies above the frame record. */
-#define GATHER                            \
-  "  stp x29, x30, [sp, -144]!\n"         \
-  "  .cfi_def_cfa_offset 144\n"           \
-  "  .cfi_offset x29, -144\n"             \
-  "  .cfi_offset x30, -136\n"             \
-  "  mov x29, sp\n"                       \
-  "  stp x0, x1, [sp, 16]\n"              \
-  "  stp x2, x3, [sp, 32]\n"              \
-  "  stp x4, x5, [sp, 48]\n"              \
-  "  stp x6, x7, [sp, 64]\n"              \
-  "  .irp place, 0, 16, 32, 48\n"         \
-  "    ldp x0, x1, [sp, 144 + \\place]\n" \
-  "    stp x0, x1, [sp, 80 + \\place]\n"  \
-  "  .endr\n"                             \
-  "  mov x0, x9\n"                        \
-  "  add x1, sp, 16\n"                    \
-  "  bl take_call\n"                      \
-  "  ldp x29, x30, [sp], 144\n"           \
-  "  .cfi_def_cfa_offset 0\n"             \
-  "  .cfi_restore x29\n"                  \
-  "  .cfi_restore x30\n"                  \
+#define REGISTER_WORDS 8
+
+/* The array lies above the frame record, and the other arguments above the array. */
+#define GATHER                    \
+  "  stp x29, x30, [sp, -144]!\n" \
+  "  .cfi_def_cfa_offset 144\n"   \
+  "  .cfi_offset x29, -144\n"     \
+  "  .cfi_offset x30, -136\n"     \
+  "  mov x29, sp\n"               \
+  "  stp x0, x1, [sp, 16]\n"      \
+  "  stp x2, x3, [sp, 32]\n"      \
+  "  stp x4, x5, [sp, 48]\n"      \
+  "  stp x6, x7, [sp, 64]\n"      \
+  "  mov x0, x9\n"                \
+  "  add x1, sp, 16\n"            \
+  "  add x2, sp, 144\n"           \
+  "  bl take_call\n"              \
+  "  ldp x29, x30, [sp], 144\n"   \
+  "  .cfi_def_cfa_offset 0\n"     \
+  "  .cfi_restore x29\n"          \
+  "  .cfi_restore x30\n"          \
   "  ret\n"

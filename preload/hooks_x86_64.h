@@ -37,18 +37,19 @@ __asm__(".pushsection .text\n"
   "  lea " hook "(%rip), %r11\n" \
   "  jmp gather\n"
 
-/* Six words of arguments come in registers, and ten on the stack. */
+#define REGISTER_WORDS 6
+
+/* The other arguments lie above the return address. */
 #define GATHER                                    \
-  "  .rept 10\n"                                  \
-  "    push 80(%rsp)\n"                           \
-  "    .cfi_adjust_cfa_offset 8\n"                \
-  "  .endr\n"                                     \
+  "  sub $80, %rsp\n"                             \
+  "  .cfi_adjust_cfa_offset 80\n"                 \
   "  .irp register, r9, r8, rcx, rdx, rsi, rdi\n" \
   "    push %\\register\n"                        \
   "    .cfi_adjust_cfa_offset 8\n"                \
   "  .endr\n"                                     \
   "  mov %r11, %rdi\n"                            \
   "  mov %rsp, %rsi\n"                            \
+  "  lea 136(%rsp), %rdx\n"                       \
   "  sub $8, %rsp\n"                              \
   "  .cfi_adjust_cfa_offset 8\n"                  \
   "  call take_call\n"                            \

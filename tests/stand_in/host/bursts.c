@@ -386,6 +386,8 @@ SCENARIO(never_attached) {
 SCENARIO(look_ups) {
   REQUIRE(dlsym(RTLD_NEXT, "scenario_look_ups") == NULL && dlerror());
   REQUIRE(dlsym(RTLD_DEFAULT, "scenario_look_ups") == (void *)scenario_look_ups && !dlerror());
+  /* The hooks come after this program, so `RTLD_NEXT` would miss them only if they seemed to be its caller. */
+  REQUIRE(dlsym(RTLD_NEXT, "cupti_otel_hooks_cover") == dlsym(RTLD_DEFAULT, "cupti_otel_hooks_cover"));
   /* The hooks export this name, and the stand-in lacks it. */
   REQUIRE(dlsym(RTLD_DEFAULT, "cuMemcpyAtoA_v2") == NULL && dlerror());
   launch("plain", 1);

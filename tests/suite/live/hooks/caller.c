@@ -14,8 +14,7 @@ static void *hook(void *function) {
 
 static void check(__typeof__(&cuLaunchKernel) launch, __typeof__(&cuIpcOpenMemHandle_v2) open_handle,
                   __typeof__(&cuCtxSynchronize) unwind) {
-  assert(launch(WORD(0), WORD(1), WORD(2), WORD(3), WORD(4), WORD(5), WORD(6), WORD(7), WORD(8), WORD(9), WORD(10),
-                WORD(11), WORD(12), WORD(13), WORD(14), WORD(15)) == LAUNCHED);
+  assert(launch(ALL_WORDS) == LAUNCHED);
   IpcHandle handle;
   char copy[sizeof handle];
   for (unsigned index = 0; index < sizeof handle; index++) handle.bytes[index] = index;

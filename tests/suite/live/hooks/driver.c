@@ -23,3 +23,10 @@ int cuCtxSynchronize(void *return_address) {
     if (frames[count] == return_address) return 0;
   return 1;
 }
+
+int starts;
+
+int cuProfilerStart(void) {
+  starts++;
+  return 0;
+}

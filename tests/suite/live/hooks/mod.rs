@@ -5,14 +5,25 @@ use std::process::Command;
 use crate::support::stand_in::{Cuda, built, cc, clean_command, hooks, source, succeed};
 use crate::support::traced::{COMMAND, Program, counts};
 
-#[test]
-fn every_argument_reaches_the_driver_and_the_stack_unwinds_through_a_hook() {
+/// Runs a C program of this folder under the hooks, with `driver.c` as its driver.
+#[track_caller]
+fn call_through_hooks(program: &str) {
     let (folder, sources) = (tempfile::tempdir().unwrap(), source("tests/suite/live/hooks"));
     let compile = |file, flags: &[&str]| succeed(cc().current_dir(&folder).arg(sources.join(file)).args(flags));
     compile("driver.c", &["-shared", "-fPIC", "-o", "libcuda.so.1"]);
-    compile("caller.c", &["-fPIC", "libcuda.so.1", "-ldl", "-o", "caller"]);
+    compile(program, &["-fPIC", "libcuda.so.1", "-ldl", "-o", "caller"]);
     let mut caller = Command::new(folder.path().join("caller"));
     succeed(caller.env("LD_LIBRARY_PATH", folder.path()).env("LD_PRELOAD", hooks()).env("LD_BIND_NOW", "1"));
+}
+
+#[test]
+fn every_argument_reaches_the_driver_and_the_stack_unwinds_through_a_hook() {
+    call_through_hooks("caller.c");
+}
+
+#[test]
+fn a_hook_reads_nothing_past_the_top_of_a_coroutines_stack() {
+    call_through_hooks("coroutines.c");
 }
 
 #[test]
