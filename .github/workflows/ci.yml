@@ -31,6 +31,7 @@ jobs:
         run: |
           apt-get update -qq && apt-get install -qqy --no-install-recommends python3-venv python3-dev
           rustup component add clippy rustfmt
+          rustup target add aarch64-unknown-linux-gnu
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
         env:
