@@ -266,8 +266,10 @@ pub struct Range {
 /// Says what a range stands for.
 #[derive(Clone)]
 pub enum Role {
-    /// It is an NVTX range.
+    /// It is an NVTX range of the program's own.
     Program,
+    /// It is an NVTX range that a library makes for itself.
+    Library,
     /// No scope has such a range. It is made for the step's span, once the step is over.
     Step(Rc<TrainingStep>),
     Phase(Phase),
@@ -276,7 +278,7 @@ pub enum Role {
 
 impl Role {
     pub fn is_ours(&self) -> bool {
-        !matches!(self, Self::Program)
+        !matches!(self, Self::Program | Self::Library)
     }
 }
 

@@ -175,17 +175,14 @@ impl Scopes {
             outer.range = free.outer.range.clone();
         }
         let (name, annotation) = Annotation::split_off(name);
-        let is_a_librarys = || is_a_librarys(&name, &annotation, directory.known_text(domain));
-        // A library may call the program back, whose range is then outermost. But the ranges that `emit_nvtx()` opens
-        // inside an operator can have any name, such as a Triton kernel's, so those all stay inside.
-        outer.range.take_if(|outer| outer.root == Range::NO_ROOT && annotation.is_empty() && !is_a_librarys());
-        self.roots += 1;
-        let (depth, root) = match &outer.range {
-            Some(outer) => (outer.depth + 1, outer.root),
-            None => (1, if is_a_librarys() { Range::NO_ROOT } else { self.roots }),
-        };
+        // The ranges that `emit_nvtx()` opens inside an operator can have any name, such as a Triton kernel's.
+        let is_in_an_operator =
+            !annotation.is_empty() && outer.range.as_ref().is_some_and(|it| matches!(it.role, Role::Library));
+        let is_a_librarys = is_in_an_operator || is_a_librarys(&name, &annotation, directory.known_text(domain));
+        let role = if is_a_librarys { Role::Library } else { Role::Program };
+        let (depth, root) = self.nest(&role, &mut outer);
         let range = Range {
-            role: Role::Program,
+            role,
             key,
             name,
             annotation,
@@ -202,6 +199,18 @@ impl Scopes {
         if let RangeKey::Free(id) = key {
             self.free_ranges.insert(id, thread);
         }
+    }
+
+    /// Gives the depth and the root of a range that opens in `outer`. A library may call the program back, but must
+    /// not start its trace. The library's ranges are then taken out of `outer`, so that the new range is outermost.
+    fn nest(&mut self, role: &Role, outer: &mut Scope) -> (u32, u64) {
+        let is_in_a_trace = outer.is_steps_own || outer.parent.is_some();
+        if matches!(role, Role::Program) || (role.is_ours() && !is_in_a_trace) {
+            outer.range.take_if(|outer| outer.root == Range::NO_ROOT);
+        }
+        self.roots += 1;
+        let (depth, root) = outer.range.as_ref().map_or((0, Range::NO_ROOT), |outer| (outer.depth, outer.root));
+        (depth + 1, if root == Range::NO_ROOT && !matches!(role, Role::Library) { self.roots } else { root })
     }
 
     /// Gives false if no such range is open.

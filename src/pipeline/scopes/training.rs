@@ -218,19 +218,19 @@ impl Scopes {
         }
     }
 
-    fn open_our_range(&mut self, role: Role, name: &str, (thread, time): (ThreadId, Time), outer: Scope) -> Rc<Range> {
+    fn open_our_range(
+        &mut self,
+        role: Role,
+        name: &str,
+        (thread, time): (ThreadId, Time),
+        mut outer: Scope,
+    ) -> Rc<Range> {
         mark_used(outer.range.as_ref());
-        let (depth, root) = self.depth_and_root(&outer);
+        let (depth, root) = self.nest(&role, &mut outer);
         let range = Rc::new(Range { depth, root, ..Range::ours(role, name, (thread, time), outer) });
         self.ranges.entry(thread).or_default().push(Rc::clone(&range));
         self.open_ranges += 1;
         range
-    }
-
-    fn depth_and_root(&mut self, outer: &Scope) -> (u32, u64) {
-        self.roots += 1;
-        let (depth, root) = outer.range.as_ref().map_or((0, Range::NO_ROOT), |outer| (outer.depth, outer.root));
-        (depth + 1, if root == Range::NO_ROOT { self.roots } else { root })
     }
 
     /// Reopens the phases and layers that were inside a range which the program has just ended.
@@ -281,8 +281,7 @@ impl Scopes {
         }
         let mut outer = Scope { range: outer, training: self.loops.position(range.thread), ..range.outer.clone() };
         outer.is_steps_own = outer.training_step().is_some_and(|step| step.owns(outer.parent));
-        let (depth, root) = self.depth_and_root(&outer);
-        let root = if range.root == Range::NO_ROOT { Range::NO_ROOT } else { root };
+        let (depth, root) = self.nest(&range.role, &mut outer);
         Rc::new(Range { start, outer, depth, root, progress: progress.into(), ..Range::clone(range) })
     }
 

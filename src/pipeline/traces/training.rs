@@ -159,11 +159,11 @@ fn is_in_our_range(piece: &Piece, pieces: &[Piece]) -> bool {
     std::iter::successors(piece.outer, |&outer| pieces[outer].outer).any(|outer| pieces[outer].range.role.is_ours())
 }
 
-/// Gives the first attributes of the span of a step, a phase or a layer, and `None` for a range of the program's.
+/// Gives the first attributes of the span of a step, a phase or a layer, and `None` for an NVTX range.
 pub fn describe_ours(piece: &mut Piece, directory: &Directory) -> Option<Attributes> {
     let Range { role, thread, outer, .. } = &*piece.range;
     let attributes = match role {
-        Role::Program => return None,
+        Role::Program | Role::Library => return None,
         Role::Step(step) => return Some(describe_step(step, directory)),
         Role::Phase(phase) => on_thread("phase", *thread, directory)
             .text(semconv::PHASE_NAME, phase.name())

@@ -288,7 +288,7 @@ impl Observer for Capture {
             if self.labels.len() < admission.raise(MAX_LABELS / 2) { &range.name } else { semconv::OTHER_KERNELS };
         let known = self.label_ids.get(&LabelKey::Range(range.name.clone())).copied();
         let detail = match range.role {
-            Role::Program => "NVTX range",
+            Role::Program | Role::Library => "NVTX range",
             Role::Step(_) => "training step",
             Role::Phase(_) => "phase",
             Role::Layer(_) => "layer",

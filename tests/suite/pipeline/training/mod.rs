@@ -1,5 +1,6 @@
 //! A training loop's steps, phases and layers, in traces, metrics, findings and causes.
 
+mod any_order;
 mod memory;
 mod nesting;
 mod times;

@@ -185,3 +185,19 @@ fn spans_around_single_phases_keep_their_own_work() {
     assert!(collected.spans.of("step").iter().all(|step| collected.spans.owner(step) == id(body)));
     assert_eq!(collected.summary.training.steps[0].mean.gpu[Phase::Backward], 8_500_000);
 }
+
+#[test]
+fn layers_with_no_step_are_outermost_inside_a_range_of_a_librarys() {
+    for mut trainer in [full(), auto()] {
+        trainer.has_layers = true;
+        trainer.push("aten::checkpoint, op_id = 1");
+        for block in 1..=2 {
+            trainer.layer(block);
+            trainer.run("attention", 400);
+        }
+        trainer.layer(0);
+        trainer.pop();
+        let expected = [0, 1].map(|block| format!("1 blocks.{block} > gpu work > cudaLaunchKernel > attention_400"));
+        assert_eq!(paths(&trainer.finish(), "kernel"), expected);
+    }
+}
