@@ -177,8 +177,9 @@ CALLED_FROM_ASSEMBLY bool look_up(void *handle, const char *name, const void *ca
   return true;
 }
 
-/* Linux reads the new signal mask before it rejects an unknown operation, so this call changes nothing. Any other answer
- * than `EFAULT`, as from a sandbox, counts as readable: an argument must never be left out. */
+/* Asks Linux whether an address can be read, with no risk of a fault. `rt_sigprocmask` reads its new mask before it
+ * rejects an unknown operation, so the call changes nothing. Any answer but `EFAULT`, such as a sandbox's refusal, counts
+ * as readable, because an argument must never be left out. */
 static bool is_readable(uintptr_t address) {
   enum { NO_OPERATION = -1, MASK_BYTES = 8 };
   int kept = errno;
@@ -188,16 +189,15 @@ static bool is_readable(uintptr_t address) {
 }
 
 /* A hook does not know how many arguments its function has, so it copies the most that any has. On a coroutine's stack,
- * that can reach into the next one's guard page. No argument can be there, so the copy stops short of it. */
+ * that can reach into the next one's guard page. No argument can be there, so the copy stops short of it.
+ * `volatile` keeps the compiler from reading any word that is not copied. */
 static void copy_stack_arguments(uint64_t *to, const volatile uint64_t *from) {
   enum { STACK_WORDS = HOOK_WORDS - REGISTER_WORDS };
   size_t in_this_page = -(uintptr_t)from % SMALLEST_PAGE / sizeof *from;
-  if (in_this_page >= STACK_WORDS || is_readable((uintptr_t)(from + in_this_page))) {
+  bool can_read_all = in_this_page >= STACK_WORDS || is_readable((uintptr_t)(from + in_this_page));
+  size_t count = can_read_all ? STACK_WORDS : in_this_page;
 #pragma GCC unroll 16
-    for (size_t index = 0; index < STACK_WORDS; index++) to[index] = from[index];
-  } else {
-    for (size_t index = 0; index < STACK_WORDS; index++) to[index] = index < in_this_page ? from[index] : 0;
-  }
+  for (size_t index = 0; index < STACK_WORDS; index++) to[index] = index < count ? from[index] : 0;
 }
 
 CALLED_FROM_ASSEMBLY int take_call(struct hook *hook, uint64_t *words, const uint64_t *on_stack) {

@@ -1,4 +1,4 @@
-/* Calls each function of `driver.c` as it is linked, and as `dlsym` gives it. */
+/* Calls functions of `driver.c` both as they are linked and as `dlsym` gives them. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
