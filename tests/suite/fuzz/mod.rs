@@ -1,4 +1,4 @@
-//! Seeded nonsense for everything that reads foreign bytes. `FUZZ_SEEDS=100000` makes a long run.
+//! Seeded nonsense for everything that reads foreign bytes or events. `FUZZ_SEEDS=100000` makes a long run.
 
 mod arbitrary;
 mod buffers;
@@ -6,6 +6,7 @@ mod cases;
 mod frames;
 mod limits;
 mod recordings;
+mod training;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -1,6 +1,5 @@
 //! A training loop's steps, phases and layers, in traces, metrics, findings and causes.
 
-mod any_order;
 mod memory;
 mod nesting;
 mod times;

@@ -187,7 +187,7 @@ fn spans_around_single_phases_keep_their_own_work() {
 }
 
 #[test]
-fn layers_with_no_step_are_outermost_inside_a_range_of_a_librarys() {
+fn layers_with_no_step_are_outermost_inside_a_library_range() {
     for mut trainer in [full(), auto()] {
         trainer.has_layers = true;
         trainer.push("aten::checkpoint, op_id = 1");

@@ -1,12 +1,13 @@
 //! Ranges, spans, phases and layers may start and end in any order, on several threads.
 
 use cupti_otel::internal::model::event::*;
+use cupti_otel::internal::settings::Mode;
 use fastrand::Rng;
 
-use super::trainer::Trainer;
-use super::{auto, full};
+use super::for_each_seed;
 use crate::pipeline::program::span;
-use crate::support::seeds;
+use crate::pipeline::training::trainer::Trainer;
+use crate::support::collected::in_mode;
 
 const THREADS: usize = 3;
 
@@ -44,15 +45,13 @@ fn act_at_random(trainer: &mut Trainer, rng: &mut Rng) {
 }
 
 #[test]
-fn no_span_id_comes_twice_and_no_range_of_a_librarys_is_a_root() {
-    for seed in seeds("ORDER_SEEDS", 200) {
-        println!("seed {seed}");
-        let mut rng = Rng::with_seed(seed);
-        let mut trainer = if rng.bool() { full() } else { auto() };
+fn no_span_id_comes_twice_and_no_library_range_is_a_root() {
+    for_each_seed(200, |rng| {
+        let mut trainer = Trainer::new(&in_mode(if rng.bool() { Mode::Full } else { Mode::Auto }));
         trainer.has_layers = true;
-        act_at_random(&mut trainer, &mut rng);
-        // This also checks the ids.
+        act_at_random(&mut trainer, rng);
+        // `finish` fails if a span id comes twice.
         let spans = trainer.finish().spans;
         assert!(spans.named("aten::mm").iter().all(|range| !range.parent_span_id.is_empty()));
-    }
+    });
 }
