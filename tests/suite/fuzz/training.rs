@@ -1,13 +1,12 @@
 //! Ranges, spans, phases and layers may start and end in any order, on several threads.
 
 use cupti_otel::internal::model::event::*;
-use cupti_otel::internal::settings::Mode;
 use fastrand::Rng;
 
 use super::for_each_seed;
 use crate::pipeline::program::span;
 use crate::pipeline::training::trainer::Trainer;
-use crate::support::collected::in_mode;
+use crate::pipeline::training::{auto, full};
 
 const THREADS: usize = 3;
 
@@ -47,7 +46,7 @@ fn act_at_random(trainer: &mut Trainer, rng: &mut Rng) {
 #[test]
 fn no_span_id_comes_twice_and_no_library_range_is_a_root() {
     for_each_seed(200, |rng| {
-        let mut trainer = Trainer::new(&in_mode(if rng.bool() { Mode::Full } else { Mode::Auto }));
+        let mut trainer = if rng.bool() { full() } else { auto() };
         trainer.has_layers = true;
         act_at_random(&mut trainer, rng);
         // `finish` fails if a span id comes twice.

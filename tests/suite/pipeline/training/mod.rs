@@ -11,11 +11,11 @@ use cupti_otel::internal::settings::Mode;
 use self::trainer::Trainer;
 use crate::support::collected::{Collected, in_mode};
 
-fn full() -> Trainer {
+pub fn full() -> Trainer {
     Trainer::new(&in_mode(Mode::Full))
 }
 
-fn auto() -> Trainer {
+pub fn auto() -> Trainer {
     Trainer::new(&in_mode(Mode::Auto))
 }
 
