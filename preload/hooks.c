@@ -188,9 +188,9 @@ static bool is_readable(uintptr_t address) {
   return !faults;
 }
 
-/* A hook does not know how many arguments its function has, so it copies the most that any has. On a coroutine's stack,
- * that can reach into the next one's guard page. No argument can be there, so the copy stops short of it.
- * `volatile` keeps the compiler from reading any word that is not copied. */
+/* A hook does not know how many arguments its driver function takes, so it copies the most that any takes. Near the top of
+ * a coroutine's stack, that can reach into the guard page of the stack above. No argument can be there, so the copy stops
+ * short of it. `volatile` keeps the compiler from reading any word that is not copied. */
 static void copy_stack_arguments(uint64_t *to, const volatile uint64_t *from) {
   enum { STACK_WORDS = HOOK_WORDS - REGISTER_WORDS };
   size_t in_this_page = -(uintptr_t)from % SMALLEST_PAGE / sizeof *from;

@@ -201,9 +201,10 @@ impl Scopes {
         }
     }
 
-    /// Gives the depth and the root of a range that opens in `outer`. A library's NVTX range is never a trace's root.
-    /// So where the program's range, or a layer with no step or span, opens inside libraries' ranges alone, those are taken
-    /// out of `outer` and the new range is outermost.
+    /// Gives the depth and the root of a range that opens in `outer`.
+    ///
+    /// A library's NVTX range is never a trace's root. So if only libraries' ranges are open, a range of the program's own
+    /// becomes outermost, and they are taken out of `outer`. The same holds for a layer that is in no step and no span.
     fn nest(&mut self, role: &Role, outer: &mut Scope) -> (u32, u64) {
         let is_in_a_trace = outer.is_steps_own || outer.parent.is_some();
         if matches!(role, Role::Program) || (role.is_ours() && !is_in_a_trace) {
