@@ -1,7 +1,8 @@
 //! Says before which launches a thread puts a probe: a CUDA event that shows how far behind the stream is.
 //!
 //! Probes catch a slow kernel that has no activity record, and tell one request's work from another's in a shared stream.
-//! Each costs a few microseconds, so they are spaced out in time.
+//! Each costs a few microseconds, so they are spaced out in time. They cannot show another process's turn on the GPU: on an
+//! H200, an idle stream reached its probe at once while the kernel behind it waited for that turn to end.
 
 use std::time::Duration;
 
@@ -12,11 +13,6 @@ const INTERVAL: Duration = Duration::from_millis(5);
 /// A change of span or step gets a probe too, this often on average, and up to `BURST` of them in a row.
 const CHANGE_INTERVAL: Duration = Duration::from_millis(1);
 const BURST: u32 = 8;
-/// A wait this long may be another process's turn on the GPU. A probe in the idle stream after it would show that, so the
-/// next launch gets one.
-const LONG_WAIT: Duration = Duration::from_millis(1);
-/// Such probes come this often on average, and up to `BURST` of them in a row.
-const LONG_WAIT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One thread's schedule.
 #[derive(Clone, Copy)]
@@ -25,21 +21,12 @@ pub struct ProbeSchedule {
     pub due: Time,
     /// The probes at changes have used up their allowance until this time.
     changes_paid_until: Time,
-    /// This is the same for the probes after long waits.
-    waits_paid_until: Time,
-    follows_long_wait: bool,
     /// While the thread is in NCCL and its kernels are to be timed, this keeps what `due` was before.
     suspended: Option<Time>,
 }
 
 impl ProbeSchedule {
-    pub const NEW: Self = Self {
-        due: Time(0),
-        changes_paid_until: Time(0),
-        waits_paid_until: Time(0),
-        follows_long_wait: false,
-        suspended: None,
-    };
+    pub const NEW: Self = Self { due: Time(0), changes_paid_until: Time(0), suspended: None };
 
     /// Whether a launch at this time gets a probe. `changes_scope` says that the process's last launch was in another
     /// span or step.
@@ -58,8 +45,7 @@ impl ProbeSchedule {
             }
             self.changes_paid_until = self.changes_paid_until.max(now) + CHANGE_INTERVAL;
         }
-        self.follows_long_wait = false;
-        self.set_due(now + INTERVAL);
+        self.put_off(now);
         true
     }
 
@@ -73,22 +59,10 @@ impl ProbeSchedule {
         self.suspended.is_some()
     }
 
-    /// Takes a call that may have waited for the GPU. `drains` says that its stream is surely idle now, which shows as
-    /// much as a probe would.
+    /// A wait for the GPU has just shown as much as a probe would.
     #[inline]
-    pub fn note_wait(&mut self, start: Time, end: Time, drains: bool) {
-        if start + LONG_WAIT <= end && self.waits_paid_until < end + LONG_WAIT_INTERVAL * BURST {
-            self.waits_paid_until = self.waits_paid_until.max(end) + LONG_WAIT_INTERVAL;
-            self.follows_long_wait = true;
-            self.set_due(end);
-        } else if drains && !self.follows_long_wait {
-            self.set_due(end + INTERVAL);
-        }
-    }
-
-    #[inline]
-    fn set_due(&mut self, time: Time) {
-        *self.suspended.as_mut().unwrap_or(&mut self.due) = time;
+    pub fn put_off(&mut self, now: Time) {
+        *self.suspended.as_mut().unwrap_or(&mut self.due) = now + INTERVAL;
     }
 }
 
@@ -101,22 +75,6 @@ mod tests {
         let mut schedule = ProbeSchedule::NEW;
         let times = starts.iter().flat_map(|start| (0..100_000).map(move |index| Time(start + index * 10_000)));
         times.filter(|&now| schedule.take(now, changes_scope)).count()
-    }
-
-    #[test]
-    fn a_long_wait_is_followed_by_a_probe_unless_such_waits_are_a_habit() {
-        let probes_after = |wait: i64, waits: i64| {
-            let mut schedule = ProbeSchedule::NEW;
-            let is_probed = |&index: &i64| {
-                let end = Time((index + 1) * wait);
-                schedule.note_wait(Time(index * wait), end, true);
-                // A copy that blocks is often followed by a wait with nothing left to wait for.
-                schedule.note_wait(end, end, true);
-                schedule.take(end, false)
-            };
-            (0..waits).filter(is_probed).count()
-        };
-        assert_eq!([probes_after(500_000, 5), probes_after(2_000_000, 5), probes_after(2_000_000, 500)], [0, 5, 28]);
     }
 
     #[test]

@@ -212,9 +212,9 @@ impl CuptiSession {
         };
         if let Some(sampler) = self.launch_sampler.as_ref().filter(|_| function.kind == CallKind::Synchronize) {
             sampler.note_wait();
-        }
-        if self.launch_sampler.is_some() && matches!(function.kind, CallKind::Synchronize | CallKind::Memcpy) {
-            open_calls::get().probes.note_wait(call.start, end, function.awaited != Awaited::Other);
+            if function.awaited != Awaited::Other {
+                open_calls::get().probes.put_off(end);
+            }
         }
         // SAFETY: this is passed on from the callback.
         let argument = if code == 0 { unsafe { stream_argument(function, data) } } else { None };

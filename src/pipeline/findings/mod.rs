@@ -1,11 +1,14 @@
 //! Finds what costs the program time, from its launches in the order in which it made them. `docs/findings.md` has the
 //! rules as users read them.
 //!
-//! A new finding takes three things: a `Kind`, with its words, in `model::summary::findings`; a detector in this folder
-//! that `Findings::observe` or `DeviceWatch` shows each launch; and a line in `tallies::is_worth_raising`. The detector
-//! gives each `Occurrence` to `Tallies::add`, which takes it to the trace, the counter and the summary.
-//! `phases` keeps start-up and teardown out of all three, and `request` the waits for requests. `whereabouts` finds each
-//! occurrence's line of Python, and `shares` divides a tally among its lines.
+//! A new finding takes a `Kind`, with its words, in `model::summary::findings`, and a detector in this folder that
+//! `Findings::observe` or `DeviceWatch` shows each launch. The detector gives each `Occurrence` to `Tallies::add`, which
+//! takes it to the trace, the counter and the summary. `phases` keeps start-up and teardown out of all three, and
+//! `request` the waits for requests. `whereabouts` finds each occurrence's line of Python, and `shares` divides a tally
+//! among its lines.
+//!
+//! A kind counts as idle time, is divided by line, and is raised once its occurrences add up. For one that differs, see
+//! `Kind::is_idle_time`, `whereabouts::is_divided`, and `is_raised_singly` and `repeats` in `tallies`.
 
 mod allocations;
 mod coverage;

@@ -4,9 +4,9 @@
 
 use super::baselines::{Sample, Usual};
 use super::collectives;
-use super::episode::Episode;
+use super::episode::{Episode, UntimedExcess};
 use super::surroundings::Neighbours;
-use crate::model::event::{Sighting, SourceLine, Work};
+use crate::model::event::{NameId, Sighting, SourceLine, Work};
 use crate::model::summary::outliers::{Cause, Suspects};
 use crate::model::units::{duration, times};
 use crate::pipeline::directory::Directory;
@@ -15,7 +15,8 @@ use crate::semconv;
 
 /// An episode launched more work if it launched this many times the usual kernels or blocks.
 const MORE_WORK: f64 = 1.5;
-/// Loading kernels for a larger input counts as GPU work only if the GPU's extra time is the excess divided by this, or more.
+/// GPU work is worth naming if it took the excess divided by this, or more. Only then does loading kernels for a larger
+/// input count as GPU work.
 const NOTABLE_GPU_WORK: u64 = 4;
 /// Much less will do if only libraries loaded code. Nothing was compiled then, and a slow host takes long over the loads.
 const NOTABLE_GPU_WORK_WITH_NO_COMPILE: u64 = 32;
@@ -129,10 +130,7 @@ impl Case<'_> {
                         duration(setting_up)
                     );
                 }
-                return Some(explained_by(
-                    Cause::GpuWork,
-                    evidence + &self.longest_operation(directory).unwrap_or_default(),
-                ));
+                return Some(explained_by(Cause::GpuWork, evidence + &self.name_the_work(directory)));
             }
         }
         if !self.waited_for_gpu() {
@@ -152,12 +150,14 @@ impl Case<'_> {
         if !is_one_long_run {
             let is_spread = !self.is_most(recorded.max(untimed));
             match self.neighbours {
-                Neighbours::Present { count, percent } => {
-                    let delayed = self.more(|it| it.delayed);
-                    // Without activity records, only probes show that a kernel was kept from starting. They are rare,
-                    // so one delayed probe is enough.
+                Neighbours::Present { count, percent, unusual_nanos } => {
+                    let was_delayed = self.more(|it| it.delayed) >= self.excess() / 4;
+                    // Without activity records, nothing shows that a kernel was kept from starting, so NVML is the only
+                    // witness of a short spell. Our own kernels may have run unmeasured for as long as the host was
+                    // launching, so the spell must be longer than that.
                     let is_unrecorded = is_spread && untimed > recorded;
-                    if percent >= MIN_OTHERS_PERCENT || delayed >= self.excess() / 4 || (is_unrecorded && delayed > 0) {
+                    let is_short_spell = self.is_most(unusual_nanos) && unusual_nanos > sample.parts.host;
+                    if percent >= MIN_OTHERS_PERCENT || was_delayed || (is_unrecorded && is_short_spell) {
                         return Some(explained_by(Cause::OtherProcess, self.neighbours_evidence(count, percent)));
                     } else if is_unrecorded {
                         return None;
@@ -172,27 +172,15 @@ impl Case<'_> {
         if !self.is_most(own) {
             return None;
         }
-        Some(match &episode.untimed_excess {
-            Some(excess) if excess.nanos > recorded => {
-                let among = list(&excess.suspects, directory);
-                let evidence = format!(
-                    "{times} Launches that were not timed singly ran {} over: {among}.",
-                    duration(excess.nanos)
-                );
-                Explanation { cause: Cause::GpuWork, evidence, suspects: Some(excess.suspects.clone()) }
+        let suspects = match (self.main_untimed_excess(), episode.longest_operation) {
+            (Some(excess), _) => Some(excess.suspects.clone()),
+            // The culprit is known now, and recording it alone costs so little that it can go on for much longer.
+            (None, Some((nanos, Work::Kernel { name, .. }))) if self.is_most(nanos) => {
+                Some(Suspects { kernels: vec![name], has_graph: false })
             }
-            _ => {
-                // The culprit is known now, and recording it alone costs so little that it can go on for much longer.
-                let suspects = match episode.longest_operation {
-                    Some((nanos, Work::Kernel { name, .. })) if self.is_most(nanos) => {
-                        Some(Suspects { kernels: vec![name], has_graph: false })
-                    }
-                    _ => None,
-                };
-                let evidence = times + &self.longest_operation(directory).unwrap_or_default();
-                Explanation { cause: Cause::GpuWork, evidence, suspects }
-            }
-        })
+            (None, _) => None,
+        };
+        Some(Explanation { cause: Cause::GpuWork, evidence: times + &self.name_the_work(directory), suspects })
     }
 
     pub fn on_the_host(&self, directory: &Directory) -> Explanation {
@@ -260,17 +248,37 @@ impl Case<'_> {
         evidence
     }
 
-    fn longest_operation(&self, directory: &mut Directory) -> Option<String> {
-        let (nanos, work) = self.episode.longest_operation?;
+    /// Gives the excess of launches with no records, if that is more than any one timed operation took.
+    fn main_untimed_excess(&self) -> Option<&UntimedExcess> {
+        let recorded = self.episode.longest_operation.map_or(0, |(nanos, _)| nanos);
+        self.episode.untimed_excess.as_ref().filter(|excess| excess.nanos > recorded)
+    }
+
+    /// Gives a sentence to append, which names the operation that took longest, or the few that it may be. What was
+    /// timed only by chance, or ran only a little over its mean, would mislead, and is not named.
+    fn name_the_work(&self, directory: &mut Directory) -> String {
+        let is_notable = |nanos: u64| nanos >= self.excess() / NOTABLE_GPU_WORK;
+        let untimed = self.main_untimed_excess().filter(|_| is_notable(self.episode.over_means));
+        if let Some(UntimedExcess { nanos, suspects }) = untimed {
+            let among = list(suspects, directory);
+            return format!(" Launches that were not timed singly ran {} over: {among}.", duration(*nanos));
+        }
+        let is_mostly_timed = self.episode.timed >= self.sample.parts.gpu / 2;
+        let timed = self.episode.longest_operation.filter(|&(nanos, _)| is_mostly_timed || is_notable(nanos));
+        let Some((nanos, work)) = timed else {
+            return match self.episode.largest_launch {
+                (blocks, kernel) if u64::from(blocks) > self.usual.workload.blocks => {
+                    format!(" Its largest launch was {}, with {blocks} blocks.", short_name(kernel, directory))
+                }
+                _ => String::new(),
+            };
+        };
         let name = match work {
-            Work::Kernel { name, .. } => {
-                let short = directory.kernel(name);
-                directory.short(short).to_owned()
-            }
+            Work::Kernel { name, .. } => short_name(name, directory),
             Work::Memcpy { direction, .. } => format!("memcpy {}", semconv::direction(direction)),
             Work::Memset { .. } | Work::Graph => semconv::MEMSET_SPAN.to_owned(),
         };
-        Some(format!(" The longest that was timed is {name}, at {}.", duration(nanos)))
+        format!(" The longest that was timed is {name}, at {}.", duration(nanos))
     }
 }
 
@@ -278,12 +286,17 @@ fn explained_by(cause: Cause, evidence: String) -> Explanation {
     Explanation { cause, evidence, suspects: None }
 }
 
+fn short_name(kernel: NameId, directory: &mut Directory) -> String {
+    let short = directory.kernel(kernel);
+    directory.short(short).to_owned()
+}
+
 fn list(suspects: &Suspects, directory: &mut Directory) -> String {
     let mut names: Vec<String> = suspects.has_graph.then(|| "a graph".to_owned()).into_iter().collect();
     for &kernel in &suspects.kernels {
-        let short = directory.kernel(kernel);
-        if !names.iter().any(|name| name == directory.short(short)) {
-            names.push(directory.short(short).to_owned());
+        let name = short_name(kernel, directory);
+        if !names.contains(&name) {
+            names.push(name);
         }
     }
     match names.len() {

@@ -89,6 +89,10 @@ pub struct Episode {
     /// This is the host's own time up to the latest load of code that the program itself asked for.
     pub host_before_load: u64,
     gpu: u64,
+    /// This part of `gpu` was timed one operation at a time.
+    pub timed: u64,
+    /// By this part of `gpu`, launches with no records ran over their means.
+    pub over_means: u64,
     /// This part of `gpu` was measured together with others' work, and could be theirs.
     pub doubtful: u64,
     queued: u64,
@@ -98,6 +102,8 @@ pub struct Episode {
     pub delayed: u64,
     pub collective_waits: CollectiveWaits,
     pub longest_operation: Option<(u64, Work)>,
+    /// This has the most blocks in one launch, and that launch's kernel.
+    pub largest_launch: (u32, NameId),
     pub untimed_excess: Option<UntimedExcess>,
 }
 
@@ -129,12 +135,15 @@ impl Episode {
             loads: 0,
             host_before_load: 0,
             gpu: 0,
+            timed: 0,
+            over_means: 0,
             doubtful: 0,
             queued: 0,
             behind: (0, None),
             delayed: 0,
             collective_waits: CollectiveWaits::default(),
             longest_operation: None,
+            largest_launch: (0, NameId::UNKNOWN),
             untimed_excess: None,
         }
     }
@@ -172,12 +181,12 @@ impl Episode {
         }
         self.device = call.device;
         match call.launched {
-            Launched::Kernel { name, blocks } => self.workload.add(name.0, blocks.into()),
+            Launched::Kernel { name, blocks } => self.add_kernel(name, blocks),
             Launched::Graph { number } => self.workload.add(!number, 1),
             Launched::Unspecified | Launched::Copies { .. } => self.workload.add(0, call.bytes >> 12),
         }
         for &(name, blocks) in launch.folded_launches() {
-            self.workload.add(name.0, blocks.into());
+            self.add_kernel(name, blocks);
         }
         self.gpu = self.gpu.saturating_add(estimate.unseen_busy(launch));
         self.awaits_measurement |= launch.unrecorded().is_some();
@@ -186,10 +195,19 @@ impl Episode {
             self.timed_work_end = self.timed_work_end.max(op.end);
             if op.work != Work::Graph {
                 self.gpu = self.gpu.saturating_add(op.nanos());
+                self.timed = self.timed.saturating_add(op.nanos());
                 if self.longest_operation.is_none_or(|(longest, _)| longest < op.nanos()) {
                     self.longest_operation = Some((op.nanos(), op.work));
                 }
             }
+        }
+    }
+
+    #[inline]
+    fn add_kernel(&mut self, name: NameId, blocks: u32) {
+        self.workload.add(name.0, blocks.into());
+        if self.largest_launch.0 < blocks {
+            self.largest_launch = (blocks, name);
         }
     }
 
@@ -237,6 +255,7 @@ impl Episode {
         self.end = self.end.max(end.unwrap_or(self.end));
         self.gpu = self.gpu.saturating_add(nanos).saturating_sub(run.likely_nanos);
         let excess = nanos.saturating_sub(run.likely_nanos);
+        self.over_means = self.over_means.saturating_add(excess);
         if is_shared {
             self.doubtful = self.doubtful.saturating_add(excess);
         } else if excess > self.untimed_excess.as_ref().map_or(SLOW_CALL.as_nanos() as u64, |known| known.nanos) {

@@ -2,6 +2,7 @@
 //! processes on the GPU.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 
 use crate::model::event::{DeviceId, DeviceUse, Time};
 
@@ -11,6 +12,10 @@ const MAX_SAMPLES: usize = 256;
 /// Our own use of a GPU is added up in slices of this length, of which this many are kept.
 const SLICE_NANOS: i64 = 10_000_000;
 const MAX_SLICES: usize = 4096;
+/// The share of a GPU's time that is usually not ours is taken from this many of NVML's latest samples.
+const USUAL_SAMPLES: RangeInclusive<usize> = 5..=64;
+/// That share varies with our own load, so a sample stands out only with over twice as much, and this many points more.
+const MIN_RISE_PERCENT: u64 = 5;
 
 #[derive(Default)]
 struct Device {
@@ -27,10 +32,12 @@ pub enum Neighbours {
     /// NVML has never said anything of this GPU.
     Unknown,
     None,
-    /// This many other processes had the GPU open. It was busy for `percent` of the time with work that was not ours.
+    /// This many other processes had the GPU open. It was busy for `percent` of the time with work that was not ours,
+    /// and for `unusual_nanos` longer with such work than it had been of late, in the samples that stand out.
     Present {
         count: u32,
         percent: u64,
+        unusual_nanos: u64,
     },
 }
 
@@ -95,25 +102,47 @@ impl Surroundings {
     }
 
     pub fn neighbours(&self, device: DeviceId, start: Time, end: Time) -> Neighbours {
-        let Some(Device { own, samples }) = self.devices.get(&device) else { return Neighbours::Unknown };
-        if samples.back().is_none_or(|latest| latest.end < end) {
+        let Some(device) = self.devices.get(&device) else { return Neighbours::Unknown };
+        if device.samples.back().is_none_or(|latest| latest.end < end) {
             return Neighbours::NotYetKnown;
         }
-        let during = samples.iter().filter(|sample| sample.start < end && start < sample.end);
-        let not_ours = |sample: &DeviceUse| {
-            let slices = sample.start.0.div_euclid(SLICE_NANOS)..=sample.end.0.div_euclid(SLICE_NANOS);
-            let ours: u64 = own.range(slices).map(|(_, nanos)| *nanos.min(&(SLICE_NANOS as u64))).sum();
-            let ours = ours * 100 / sample.end.nanos_since(sample.start).max(1);
-            sample.busy_percent.map_or(0, u64::from).saturating_sub(ours)
+        let during = device.samples.iter().filter(|sample| sample.start < end && start < sample.end);
+        let count = match during.clone().map(|sample| sample.other_processes).max() {
+            None => return Neighbours::Unknown,
+            Some(0) => return Neighbours::None,
+            Some(count) => count,
         };
-        match during.clone().map(|sample| sample.other_processes).max() {
-            None => Neighbours::Unknown,
-            Some(0) => Neighbours::None,
-            Some(count) => Neighbours::Present {
-                count,
-                percent: during.filter(|it| it.start <= it.end).map(not_ours).max().unwrap_or(0),
-            },
+        let usual_percent = device.usual_percent_not_ours(start).unwrap_or(100);
+        let (mut percent, mut unusual_nanos) = (0, 0_u64);
+        for sample in during {
+            let not_ours = device.percent_not_ours(sample).unwrap_or(0);
+            let rise = not_ours.saturating_sub(usual_percent);
+            if rise > usual_percent.max(MIN_RISE_PERCENT) {
+                let nanos = (sample.end.nanos_since(sample.start) / 100).saturating_mul(rise);
+                unusual_nanos = unusual_nanos.saturating_add(nanos);
+            }
+            percent = percent.max(not_ours);
         }
+        Neighbours::Present { count, percent, unusual_nanos }
+    }
+}
+
+impl Device {
+    fn percent_not_ours(&self, sample: &DeviceUse) -> Option<u64> {
+        let busy_percent = u64::from(sample.busy_percent.filter(|_| sample.start <= sample.end)?);
+        let slices = sample.start.0.div_euclid(SLICE_NANOS)..=sample.end.0.div_euclid(SLICE_NANOS);
+        let ours: u64 = self.own.range(slices).map(|(_, nanos)| *nanos.min(&(SLICE_NANOS as u64))).sum();
+        Some(busy_percent.saturating_sub(ours * 100 / sample.end.nanos_since(sample.start).max(1)))
+    }
+
+    /// Gives the 90th percentile before this time. It is seldom zero even beside an idle process, since NVML counts
+    /// more time for each short kernel than it runs.
+    fn usual_percent_not_ours(&self, before: Time) -> Option<u64> {
+        let earlier = self.samples.iter().rev().filter(|sample| sample.end <= before);
+        let mut percents: Vec<u64> =
+            earlier.filter_map(|sample| self.percent_not_ours(sample)).take(*USUAL_SAMPLES.end()).collect();
+        let rank = percents.len() * 9 / 10;
+        USUAL_SAMPLES.contains(&percents.len()).then(|| *percents.select_nth_unstable(rank).1)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Writes a recording's report in each output format. Every format has a module here.
+//! Writes a recording's report in each output format. Every format has a module here, and `training` has the
+//! part on training that the JSON and the page share.
 //!
 //! To add a format, give it a module and a variant of [`Format`], and list its flag in `outputs` in `cli/report.rs`.
 

@@ -179,6 +179,36 @@ fn a_rare_huge_input_is_more_work_until_such_inputs_are_common() {
 }
 
 #[test]
+fn more_work_is_not_put_down_to_a_short_kernel_that_happened_to_be_timed_or_to_run_over() {
+    let mut server = Server::warm(Program::auto());
+    let mut serve_huge = |recorded| {
+        server.serve(|server| {
+            server.program.recorded = Recorded::OnDemand;
+            server.launch("filter", USUAL_KERNEL);
+            (server.blocks, server.program.recorded) = (8000, recorded);
+            (0..20).for_each(|_| server.launch("tiles", millis(5)));
+            (server.blocks, server.program.recorded) = (8, Recorded::No);
+            server.wait();
+            server.launch("norm", millis(1));
+        })
+    };
+    for recorded in [Recorded::No, Recorded::Always, Recorded::No] {
+        serve_huge(recorded);
+    }
+    let mut outliers = server.finish().summary.outliers.slowest;
+    outliers.sort_by_key(|outlier| outlier.start);
+    let ends = [
+        "tiles.",
+        "The longest that was timed is tiles, at 5.00 ms.",
+        "Its largest launch was tiles, with 8000 blocks.",
+    ];
+    assert_eq!(outliers.len(), ends.len());
+    for (outlier, end) in outliers.iter().zip(ends) {
+        assert!(outlier.evidence.ends_with(end) && !outlier.evidence.contains("filter"), "{}", outlier.evidence);
+    }
+}
+
+#[test]
 fn setting_up_for_a_first_huge_input_is_part_of_its_work_unless_that_dwarfs_it() {
     let first_huge = |setting_up, function: &'static str| {
         move |server: &mut Server| {
@@ -264,44 +294,49 @@ fn a_long_kernel_in_another_stream_is_not_this_requests_time() {
     assert_near(collected.metrics.by("gpu.kernel.time", "gpu.kernel.name")["background"], 0.5);
 }
 
+/// Gives the cause of one odd request, with NVML's percentages for each 200 ms beside one other process. The request lies
+/// in the last of them.
+fn cause_beside_a_process(percents: &[u8], middle: fn(&mut Server)) -> String {
+    let (cause, _) = explain(|server| {
+        let last_start = server.program.now - millis(100);
+        middle(server);
+        let last_end = (last_start + millis(200)).max(server.program.now + millis(50));
+        for (&percent, back) in percents.iter().zip((0..percents.len() as u64).rev()) {
+            let start = last_start - millis(200 * back);
+            let end = if back == 0 { last_end } else { start + millis(200) };
+            let sample = DeviceUse { device: DeviceId(0), start, end, other_processes: 1, busy_percent: Some(percent) };
+            server.program.event(Event::DeviceUse(sample));
+        }
+    });
+    cause
+}
+
+fn take_turns(server: &mut Server) {
+    server.turn = millis(2);
+    (0..5).for_each(|_| (server.launch("norm", USUAL_KERNEL), server.wait()).1);
+}
+
 #[test]
 fn another_process_is_the_cause_only_if_nvml_saw_one() {
-    let with = |sample: Option<(u32, u8)>, middle: fn(&mut Server)| {
-        explain(|server| {
-            let (device, start) = (DeviceId(0), server.program.now - millis(100));
-            middle(server);
-            if let Some((other_processes, percent)) = sample {
-                let end = server.program.now + millis(100);
-                server.program.event(Event::DeviceUse(DeviceUse {
-                    device,
-                    start,
-                    end,
-                    other_processes,
-                    busy_percent: Some(percent),
-                }));
-            }
-        })
-        .0
-    };
-    let taking_turns = |server: &mut Server| {
-        server.turn = millis(2);
-        (0..10).for_each(|_| (server.launch("norm", USUAL_KERNEL), server.wait()).1);
-    };
-    assert_eq!(with(Some((1, 95)), taking_turns), "other_process");
-    assert_eq!(with(None, taking_turns), "unknown");
-    assert_eq!(with(Some((1, 95)), slow_kernel), "gpu_work");
+    assert_eq!(cause_beside_a_process(&[95], take_turns), "other_process");
+    assert_eq!(cause_beside_a_process(&[], take_turns), "unknown");
+    assert_eq!(cause_beside_a_process(&[95], slow_kernel), "gpu_work");
+}
 
-    // NVML can miss a neighbour's short spell of work, which must not then pass for slow kernels of our own.
-    fn take_turns_with_probes(server: &mut Server, probes: usize) {
-        server.turn = millis(2);
-        for turn in 0..10 {
-            server.probe_interval = if turn < probes { Duration::ZERO } else { Duration::from_secs(60) };
-            server.launch("norm", USUAL_KERNEL);
-            server.wait();
-        }
-    }
-    assert_eq!(with(Some((1, 0)), |server| take_turns_with_probes(server, 1)), "other_process");
-    assert_eq!(with(Some((1, 0)), |server| take_turns_with_probes(server, 0)), "unknown");
+#[test]
+fn a_neighbours_short_spell_is_named_if_it_stands_out_and_never_passes_for_slow_kernels() {
+    // Our own work and waits make up 11 of the last 21%, which leaves less than a steady neighbour needs.
+    let with = |percents: &[u8]| cause_beside_a_process(percents, take_turns);
+    assert_eq!(with(&[3, 4, 3, 3, 3, 21]), "other_process");
+    assert_eq!(with(&[3, 13, 3, 12, 3, 21]), "unknown", "such a share is usual");
+    assert_eq!(with(&[5, 6, 5, 5, 5, 21]), "unknown", "our own load could add as much");
+    assert_eq!(with(&[3, 3, 21]), "unknown", "it is too early to say what is usual");
+    assert_eq!(with(&[0; 6]), "unknown", "NVML missed it");
+    let with_time_unmeasured = |server: &mut Server| {
+        server.rest(10);
+        take_turns(server);
+    };
+    assert_eq!(cause_beside_a_process(&[3, 4, 3, 3, 3, 20], with_time_unmeasured), "unknown");
 }
 
 #[test]

@@ -22,7 +22,6 @@ pub struct Server {
     pub blocks: u32,
     /// Another process has the GPU for this long whenever one of our streams has been idle.
     pub turn: Duration,
-    pub probe_interval: Duration,
     free: HashMap<u8, Time>,
     probes: Vec<(CorrelationId, Time)>,
     last_probe: (Time, Option<Parent>, ThreadId),
@@ -32,17 +31,7 @@ pub struct Server {
 impl Server {
     pub fn new(program: Program) -> Self {
         let (free, probes, last_probe) = Default::default();
-        Self {
-            program,
-            stream: 1,
-            blocks: 8,
-            turn: Duration::ZERO,
-            probe_interval: millis(2),
-            free,
-            probes,
-            last_probe,
-            requests: 0,
-        }
+        Self { program, stream: 1, blocks: 8, turn: Duration::ZERO, free, probes, last_probe, requests: 0 }
     }
 
     /// Starts with enough usual requests to know them. Only the first few are recorded.
@@ -98,14 +87,15 @@ impl Server {
         self.program.now = self.program.now + Duration::from_micros(26);
         let call = self.call("cuLaunchKernel", CallKind::Kernel);
         let free = self.free.entry(self.stream).or_default();
-        let start = if *free < call.end { call.end + self.turn } else { *free };
+        // As on a real GPU, a probe does not wait for another process's turn to end.
+        let (reached, start) = if *free < call.end { (call.end, call.end + self.turn) } else { (*free, *free) };
         *free = start + time;
         let (at, parent, thread) = self.last_probe;
-        let is_due = at + self.probe_interval <= call.start || (parent, thread) != (call.parent, call.thread);
+        let is_due = at + millis(2) <= call.start || (parent, thread) != (call.parent, call.thread);
         let is_probed = is_due && !call.recorded.is_whole();
         if is_probed {
             self.last_probe = (call.start, call.parent, call.thread);
-            self.probes.push((call.correlation, start));
+            self.probes.push((call.correlation, reached));
         }
         let (name, work) = (self.program.name(kernel), self.program.kernel(kernel));
         self.program.event(Event::Call(Call {
