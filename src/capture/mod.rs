@@ -20,6 +20,7 @@ mod graph_nodes;
 pub mod graphs;
 pub mod kernels;
 pub mod launch_layout;
+pub mod loaded_code;
 pub mod memo;
 pub mod memory;
 pub mod names;

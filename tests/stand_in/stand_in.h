@@ -132,6 +132,7 @@ int cuMemRelease(uint64_t block);
 int cuMemMap(uint64_t address, size_t bytes, size_t offset, uint64_t block);
 int cuMemUnmap(uint64_t address, size_t bytes);
 int cuModuleLoadData(void **module, const void *image);
+int cuLibraryLoadData(void **library, const void *code);
 int cuModuleGetFunction(Kernel **kernel, void *module, const char *name);
 int cuLaunchKernel(Kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream *stream, void **arguments,

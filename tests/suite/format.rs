@@ -302,6 +302,7 @@ fn every_event_comes_back_from_a_new_recording() {
     let mut recorder = Recorder::append(file.path(), &process()).unwrap();
     let mut events = every_event_of_format_2();
     events.insert(1, Event::GraphNodes { number: 11, nodes: vec![(Work::Memset { bytes: 9 }, 3)] });
+    events.insert(1, Event::Call(Call { launched: Launched::CompiledCode, ..Call::default() }));
     events[1..].iter().for_each(|event| recorder.record(event).unwrap());
     assert_eq!(read(file.path()), [events]);
 }

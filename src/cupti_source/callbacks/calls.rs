@@ -8,7 +8,7 @@ use crate::capture::graphs::GraphLaunch;
 use crate::capture::open_calls::{self, OpenCall, during_call};
 use crate::capture::queue::{EventQueue, Message, NAMES};
 use crate::capture::record_state::Records;
-use crate::capture::{pause, thread_context, user_lines};
+use crate::capture::{loaded_code, pause, thread_context, user_lines};
 use crate::cuda::{self, Handle, NOT_READY};
 use crate::cupti_source::arbiter::Wish;
 use crate::cupti_source::catalog::Function;
@@ -208,6 +208,8 @@ impl CuptiSession {
             // SAFETY: this is passed on from the callback.
             CallKind::Kernel if code == 0 => unsafe { self.launched_kernel(call, function, records, data) },
             CallKind::Kernel => Launched::Unspecified,
+            // SAFETY: this is passed on from the callback.
+            CallKind::LoadModule if code == 0 => unsafe { loaded_code::of_load(data.arguments) },
             _ => call.launched,
         };
         if let Some(sampler) = self.launch_sampler.as_ref().filter(|_| function.kind == CallKind::Synchronize) {

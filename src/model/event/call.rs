@@ -83,7 +83,7 @@ pub enum Stream {
     One([u8; 2]),
 }
 
-/// What a call launched, as far as its arguments tell.
+/// What a call launched or loaded, as far as its arguments tell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Launched {
     /// The call's kind and bytes say all that is known.
@@ -95,6 +95,8 @@ pub enum Launched {
     Graph { number: u32 },
     /// A batch of this many copies.
     Copies { count: u32 },
+    /// The call loaded a cubin, PTX or a file, and not code that nvcc built into the program.
+    CompiledCode,
 }
 
 impl Launched {

@@ -18,7 +18,8 @@ const MORE_WORK: f64 = 1.5;
 /// GPU work is worth naming if it took the excess divided by this, or more. Only then does loading kernels for a larger
 /// input count as GPU work.
 const NOTABLE_GPU_WORK: u64 = 4;
-/// Much less will do if only libraries loaded code. Nothing was compiled then, and a slow host takes long over the loads.
+/// Much less will do if no module was loaded. The code then most likely came with a library such as cuBLAS, and a slow
+/// host takes long over those loads.
 const NOTABLE_GPU_WORK_WITH_NO_COMPILE: u64 = 32;
 /// Other processes count as having used the GPU if this share of its time, in percent, was not ours.
 const MIN_OTHERS_PERCENT: u64 = 15;
@@ -115,8 +116,7 @@ impl Case<'_> {
             let explained =
                 own.saturating_add(for_memory).saturating_add(for_launches.min(self.more(|it| it.parts.host)));
             // The first input of a size also has libraries choose, build and load the kernels for that size.
-            let notable =
-                if episode.host_before_load > 0 { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
+            let notable = if episode.has_loaded_module { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
             let is_first_of_its_size = episode.loads > 0 && own >= self.excess() / notable;
             let setting_up = self.more(|it| it.parts.loading_code.saturating_add(it.parts.host));
             if self.is_most(explained) || (is_first_of_its_size && self.is_most(own.saturating_add(setting_up))) {

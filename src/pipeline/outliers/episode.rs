@@ -86,6 +86,7 @@ pub struct Episode {
     pub slowest_other_call: (u64, NameId),
     in_loads: u64,
     pub loads: u32,
+    pub has_loaded_module: bool,
     /// This is the host's own time up to the latest load of code that the program itself asked for.
     pub host_before_load: u64,
     gpu: u64,
@@ -133,6 +134,7 @@ impl Episode {
             slowest_other_call: (0, NameId::UNKNOWN),
             in_loads: 0,
             loads: 0,
+            has_loaded_module: false,
             host_before_load: 0,
             gpu: 0,
             timed: 0,
@@ -183,7 +185,9 @@ impl Episode {
         match call.launched {
             Launched::Kernel { name, blocks } => self.add_kernel(name, blocks),
             Launched::Graph { number } => self.workload.add(!number, 1),
-            Launched::Unspecified | Launched::Copies { .. } => self.workload.add(0, call.bytes >> 12),
+            Launched::Unspecified | Launched::Copies { .. } | Launched::CompiledCode => {
+                self.workload.add(0, call.bytes >> 12)
+            }
         }
         for &(name, blocks) in launch.folded_launches() {
             self.add_kernel(name, blocks);
@@ -231,7 +235,9 @@ impl Episode {
         let nanos = call.end.nanos_since(call.start);
         if call.kind == CallKind::LoadModule || call.module_bytes > 0 {
             // The runtime loads libraries by itself, at any time. A module is loaded by whoever has just compiled it.
-            if directory.text(call.function).contains("ModuleLoad") {
+            let is_module = directory.text(call.function).contains("ModuleLoad");
+            self.has_loaded_module |= is_module;
+            if is_module || call.launched == Launched::CompiledCode {
                 self.host_before_load =
                     call.start.nanos_since(self.start).saturating_sub(self.waiting.saturating_add(self.in_loads));
             }

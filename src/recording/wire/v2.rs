@@ -66,7 +66,7 @@ wire_types! {
         is_probed: bool,
     }
     enum Stream { Unknown, All, One(hash: [u8; 2]) }
-    enum Launched { Unspecified, Kernel { name: NameId, blocks: u32 }, Graph { number: u32 }, Copies { count: u32 } }
+    enum Launched { Unspecified, Kernel { name: NameId, blocks: u32 }, Graph { number: u32 }, Copies { count: u32 }, CompiledCode }
     enum Recorded { No, Partly, Always, InWindow { one_in: u16 }, OnDemand }
 
     struct Op { start: Time, end: Time, correlation: CorrelationId, timing: Timing, site: Site, work: Work }

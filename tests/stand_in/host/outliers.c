@@ -3,7 +3,7 @@
 
 #include "../nvml/steer.h"
 
-enum { USUAL = 1, SLOW_KERNEL, SLOW_KERNEL_AGAIN, HUGE_INPUT, COMPILE, QUEUED, NEIGHBOUR, COLLECTION, HOST_CODE };
+enum { USUAL = 1, SLOW_KERNEL, SLOW_KERNEL_AGAIN, HUGE_INPUT, COMPILE, QUEUED, NEIGHBOUR, COLLECTION, HOST_CODE, COMPILE_LIBRARY };
 enum { ROUNDS = 30, PLANTED_MICROSECONDS = 600000 };
 
 static Kernel *gemm, *filter, *reindex;
@@ -31,7 +31,9 @@ static void plant(int kind) {
     case QUEUED: return on_threads(1, reindex_in_the_background);
     case COMPILE: return usleep(PLANTED_MICROSECONDS), OK(cuModuleLoadData(&module, "code"));
     case COLLECTION: return collect_garbage(1), usleep(PLANTED_MICROSECONDS), collect_garbage(0);
-    case HOST_CODE: usleep(PLANTED_MICROSECONDS); break;
+    /* The runtime happens to load a fat binary, which does not make the time before it a compile. */
+    case HOST_CODE: return usleep(PLANTED_MICROSECONDS), OK(cuLibraryLoadData(&module, "\xb1" "CbF"));
+    case COMPILE_LIBRARY: return usleep(PLANTED_MICROSECONDS), OK(cuLibraryLoadData(&module, "\177ELF"));
     default: OK(stand_in_launch(filter));
   }
 }
@@ -55,7 +57,7 @@ SCENARIO(slow_requests) {
   /* This spends the starting credit, so that most of what follows has no records. */
   scenario_launch_storm();
   nvml_set_use(1, 0);
-  for (int kind = SLOW_KERNEL; kind <= HOST_CODE; kind++) {
+  for (int kind = SLOW_KERNEL; kind <= COMPILE_LIBRARY; kind++) {
     for (int count = 0; count < 40; count++) serve(USUAL);
     if (kind == NEIGHBOUR) nvml_set_use(1, 100), stand_in_share_gpu(PLANTED_MICROSECONDS * MICROSECOND / ROUNDS);
     serve(kind);

@@ -94,6 +94,11 @@ int cuModuleLoadData(void **module, const void *image) {
   return CALL(DRIVER, cuModuleLoadData, load_module(), WORD(module), WORD(image));
 }
 
+int cuLibraryLoadData(void **library, const void *code) {
+  *library = (void *)code;
+  return CALL(DRIVER, cuLibraryLoadData, 0, WORD(library), WORD(code));
+}
+
 static int unload_module(void) {
   struct { uint32_t id; size_t bytes; const char *code; } module = {1, module_bytes(), module_image()};
   announce_resource(MODULE_UNLOAD_STARTING, &module);

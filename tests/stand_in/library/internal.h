@@ -39,7 +39,7 @@ int refusal(const char *function);
   X(cuGraphExecUpdate_v2) X(cuGraphExecDestroy) X(cuDevicePrimaryCtxReset_v2) X(cuEventQuery) X(cuLibraryGetKernel) \
   X(cuStreamDestroy_v2) X(cuMemcpyBatchAsync_v2) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuGraphAddMemAllocNode) \
   X(cuIpcOpenMemHandle_v2) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuLaunchKernel_ptsz) \
-  X(cuDevicePrimaryCtxRelease_v2) X(cuGreenCtxDestroy) X(cuLaunchHostFunc)
+  X(cuDevicePrimaryCtxRelease_v2) X(cuGreenCtxDestroy) X(cuLaunchHostFunc) X(cuLibraryLoadData)
 #define RUNTIME_FUNCTIONS(X) \
   X(cudaGetDevice_v3020) X(cudaSetDevice_v3020) X(cudaDeviceReset_v3020) X(cudaDeviceSynchronize_v3020) \
   X(cudaMalloc_v3020) X(cudaMallocHost_v3020) X(cudaFree_v3020) X(cudaMemcpy_v3020) X(cudaMemcpyAsync_v3020) \

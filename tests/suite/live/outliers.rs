@@ -7,8 +7,17 @@ use crate::support::telemetry::{SpanExt, Spans};
 use crate::support::traced::{Program, replay, span_id};
 
 /// These are in the order of the requests in `outliers.c`, from span 2.
-const CAUSES: [&str; 8] =
-    ["gpu_work", "gpu_work", "gpu_work", "code_load", "queued", "other_process", "garbage_collection", "host"];
+const CAUSES: [&str; 9] = [
+    "gpu_work",
+    "gpu_work",
+    "gpu_work",
+    "code_load",
+    "queued",
+    "other_process",
+    "garbage_collection",
+    "host",
+    "code_load",
+];
 
 fn attribute_by_request(spans: &Spans, key: &str) -> BTreeMap<String, String> {
     let slow = spans.of("work").into_iter().filter(|work| work.attribute("gpu.slow.cause").is_some());
