@@ -6,8 +6,8 @@ use crate::harness::{GPU, PROGRAMS, Run};
 use crate::support::telemetry::SpanExt;
 
 #[test]
-fn an_image_services_slow_requests_are_explained() {
-    check_service("slow_requests.py");
+fn an_option_pricers_slow_requests_are_explained() {
+    check_service("option_pricer.py");
 }
 
 #[test]

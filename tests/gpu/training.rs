@@ -8,7 +8,7 @@ use crate::harness::{GPU, PROGRAMS, Run, built, command, scratch, succeed};
 use crate::support::telemetry::SpanExt;
 
 const GRAPH_NETWORK: &str = "tests/gpu/programs/graph_network.py";
-const SEGMENTER: &str = "tests/gpu/programs/segmenter.py";
+const RECOMMENDER: &str = "tests/gpu/programs/recommender.py";
 
 /// Gives the run, and the JSON report of its recording.
 fn trace(script: &str, way: &str) -> (Run, Value) {
@@ -62,8 +62,8 @@ fn check_planted_faults(script: &str, slow_layer: &str) -> Run {
 }
 
 #[test]
-fn a_segmenters_planted_faults_are_named() {
-    check_planted_faults(SEGMENTER, "trunk.4");
+fn a_recommenders_planted_faults_are_named() {
+    check_planted_faults(RECOMMENDER, "crosses.1");
 }
 
 #[test]
@@ -85,8 +85,8 @@ fn a_clean_graph_network_has_two_findings_at_most_and_the_idle_time_of_torch_pro
 }
 
 #[test]
-fn a_clean_segmenter_does_too() {
-    check_clean(SEGMENTER);
+fn a_clean_recommender_does_too() {
+    check_clean(RECOMMENDER);
 }
 
 #[track_caller]

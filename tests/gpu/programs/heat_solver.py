@@ -1,20 +1,13 @@
-"""A CuPy service that solves the heat equation by conjugate gradients. A few requests are slow for a known reason.
-
-It uses OpenTelemetry as any program would, and nothing of ours. Each line of output has a request's span id, its cause
-or `none`, and the seconds that its one slow kernel ran.
-"""
+"""A CuPy service that solves the heat equation by conjugate gradients. A few requests are slow for a known reason."""
 
 import gc
 import random
-import subprocess
-import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy
-from opentelemetry.sdk.trace import TracerProvider
+from planting import be_a_neighbour_if_asked, serve_all
 
 CAUSES = {
     "stiff boundary": "gpu_work",
@@ -25,7 +18,6 @@ CAUSES = {
     "neighbour": "other_process",
     "slow storage": "host",
 }
-ROUNDS, USUAL_BETWEEN = 5, 40
 
 laplacian = cupy.ElementwiseKernel(
     "raw float32 u, int32 side",
@@ -52,26 +44,8 @@ def compile_material():
     return cupy.ElementwiseKernel("float32 u", "float32 out", f"out = u * {random.random() + 1}f", "material")
 
 
-def be_a_neighbour():
-    """Keeps the GPU busy from a line of input until the next, and answers each."""
-    for _ in sys.stdin:
-        stop = threading.Thread(target=sys.stdin.readline)
-        stop.start()
-        transform(4)
-        print(flush=True)
-        while stop.is_alive():
-            transform(8)
-            cupy.cuda.Device().synchronize()
-        print(flush=True)
-
-
-def tell_neighbour():
-    print(file=neighbour.stdin, flush=True)
-    neighbour.stdout.readline()
-
-
 def solve(kind):
-    """Returns the events around the boundary's kernel."""
+    """Returns the events around the boundary's kernel, if that is slow."""
     side = 12_288 if kind == "fine mesh" else 128
     residual = cupy.ones(side * side, dtype=cupy.float32)
     residual[:side] = cupy.asarray(numpy.linspace(0, 1, side, dtype=numpy.float32))
@@ -88,12 +62,13 @@ def solve(kind):
         residual -= step * flow
         error, before = residual @ residual, error
         direction = residual + error / before * direction
-        if iteration % 4 == 3:
+        # A neighbour adds about a millisecond to each wait, so with fewer it would not make a request an outlier.
+        if iteration % 2 == 1:
             error.item()
         if iteration == 9:
             disturb(kind)
     heat[:side].get()
-    return events
+    return events if kind == "stiff boundary" else None
 
 
 def disturb(kind):
@@ -105,36 +80,9 @@ def disturb(kind):
         time.sleep(0.06)
 
 
-def serve(kind):
-    with tracer.start_as_current_span("POST /solve") as span:
-        events = solve(kind)
-    seconds = cupy.cuda.get_elapsed_time(*events) / 1000 if kind == "stiff boundary" else 0
-    print(f"{span.get_span_context().span_id:016x} {CAUSES.get(kind, 'none')} {seconds}")
-    time.sleep(0.001)
-
-
-if sys.argv[1:] == ["neighbour"]:
-    be_a_neighbour()
-    sys.exit()
-
-untraced = ["env", "-u", "CUDA_INJECTION64_PATH", sys.executable, __file__, "neighbour"]
-neighbour = subprocess.Popen(untraced, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-tracer, material = TracerProvider().get_tracer("solver"), compile_material()
+be_a_neighbour_if_asked(transform, cupy.cuda.Device().synchronize)
+material = compile_material()
 meshes = [{"nodes": [number]} for number in range(700_000)]
 batch_jobs = ThreadPoolExecutor(1)
 batch_jobs.submit(transform, 2).result()
-for kind in ["fine mesh", "usual", "usual"]:
-    solve(kind)
-tell_neighbour(), tell_neighbour()
-
-for kind in list(CAUSES) * ROUNDS:
-    for _ in range(USUAL_BETWEEN):
-        serve("usual")
-    if kind == "neighbour":
-        tell_neighbour()
-    serve(kind)
-    if kind == "neighbour":
-        tell_neighbour()
-for _ in range(USUAL_BETWEEN):
-    serve("usual")
-neighbour.communicate()
+serve_all(solve, CAUSES, ["fine mesh", "usual", "usual"], cupy.cuda.get_elapsed_time)
