@@ -21,6 +21,8 @@ CAUSES = {
 }
 FEW_PATHS, MANY_PATHS, THREADS = 1 << 16, 1 << 27, 256
 config.CUDA_LOW_OCCUPANCY_WARNINGS = False
+# numba-cuda 0.30 needs this name, which NumPy 2.5 has dropped.
+numpy.row_stack = numpy.vstack
 
 
 @cuda.jit
