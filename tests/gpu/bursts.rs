@@ -151,7 +151,8 @@ fn ten_million_launches_after_a_graph_leak_nothing() {
 fn nor_do_they_while_cupti_stays_attached() {
     let program = nvcc("launches_under_full", &[&format!("{PROGRAMS}/launches_after_graphs.cu")]);
     let _alone = GPU.write();
-    let outcome = Outcome::of(&[("CUPTI_OTEL_MODE", "full")], &[&program]);
+    // Spans that wait to be sent come and go by more than the leak would take.
+    let outcome = Outcome::of(&[("CUPTI_OTEL_MODE", "full"), ("CUPTI_OTEL_TRACES", "false")], &[&program]);
     let leaks: Vec<bool> = outcome.stdout.lines().map(|bytes| bytes.parse::<f64>().unwrap() > 16.0).collect();
     assert_eq!((leaks, outcome.launches()), (vec![false; 2], 840_020));
 }

@@ -11,7 +11,7 @@ use super::phases::Phases;
 use super::request::{Pauses, Requests, is_waiting};
 use super::stretch::Stretch;
 use super::tallies::{Occurrence, Place, Subject};
-use super::training::{forward_pass, is_waiting_for_data};
+use super::training::{interrupted_step, is_waiting_for_data};
 use crate::model::event::{Call, CallKind, DeviceId, Direction, NameId, Op, Shape, Time, Timing, Work};
 use crate::model::summary::findings::{DeviceTime, Kind, OffDuty, is_communication};
 use crate::pipeline::breakdown::Breakdown;
@@ -135,8 +135,8 @@ impl DeviceWatch {
         };
         let occurrence =
             Occurrence::new(kind, subject, self.id, (call.start, call.end)).sized(size).near(self.latest_kernel);
-        // A forward pass computes on the stream that it waits for. Other streams only copy and communicate.
-        let drained = drained || forward_pass(scope).is_some();
+        // A training step computes on the stream that it waits for. Other streams only copy and communicate.
+        let drained = drained || interrupted_step(&occurrence, scope).is_some();
         self.wait = Some(Wait { occurrence, place: Place::of(call, scope), drained });
     }
 

@@ -64,7 +64,7 @@ impl Shares {
         }
     }
 
-    /// `step` is the number of the training step whose forward pass the occurrence interrupted, if it did.
+    /// `step` is the number of the training step that the occurrence interrupted, if it did.
     pub fn add(&mut self, index: usize, sum: &Sum, step: Option<u64>) {
         let share = &mut self.0[index];
         share.occurrences += 1;

@@ -11,7 +11,7 @@ use foldhash::fast::FixedState;
 use super::phases::{Phases, is_warm_up};
 use super::shares::{Share, Shares};
 use super::sums::Sum;
-use super::training::{forward_pass, is_part_of_saving};
+use super::training::{interrupted_step, is_part_of_saving};
 use super::whereabouts::{Whereabouts, is_divided};
 use crate::model::event::{Call, DeviceId, Direction, Launched, NameId, SourceLine, ThreadId, Time};
 use crate::model::summary::findings::{Finding, Instance, Kind, RANGE_SEPARATOR};
@@ -233,7 +233,7 @@ impl Tallies {
         window.weighted_nanos += instance.nanos as f64 * f64::from(weight.max(1));
         window.is_raised = window.is_raised || is_worth_raising(kind, window, instance.end, &self.thresholds);
         let share = tally.shares.index_of(line.filter(|_| is_divided(kind)));
-        tally.shares.add(share, &sum, if is_wait(kind) { forward_pass(&place.scope) } else { None });
+        tally.shares.add(share, &sum, if is_wait(kind) { interrupted_step(&occurrence, &place.scope) } else { None });
         if !is_divided(kind) {
             tally.has_own_line |= line.is_some();
             let needs_lead = window.is_raised && !tally.has_own_line;

@@ -58,11 +58,16 @@ impl Findings {
     }
 }
 
-/// Gives the number of the training step whose forward pass this scope is in. A wait there keeps the host from running
-/// ahead, so one in every step is a finding, however little the GPU is seen to idle.
-pub fn forward_pass(scope: &Scope) -> Option<u64> {
-    let position = scope.training.as_ref().filter(|position| position.phase == Some(Phase::Forward))?;
-    position.step.as_ref()?.label.borrow().as_ref().map(|label| label.number)
+/// Gives the number of the training step that this wait interrupts, which is one that has more to compute. Such a wait
+/// keeps the host from running ahead, so one in every step is a finding, however little the GPU is seen to idle.
+pub fn interrupted_step(wait: &Occurrence, scope: &Scope) -> Option<u64> {
+    let position = scope.training.as_ref()?;
+    let (step, time) = (position.step.as_ref()?, wait.instance.start);
+    let (first, last) = step.computing_times()?;
+    // A plain wait before the forward pass is only the end of the batch's copy to the GPU.
+    let is_between_phases = time < last && (first <= time || wait.kind == Kind::ReadbackInLoop);
+    let interrupts = is_between_phases || position.phase == Some(Phase::Forward);
+    step.label.borrow().as_ref().filter(|_| interrupts).map(|label| label.number)
 }
 
 /// Whether the occurrence is just how a checkpoint is saved: by copying each tensor to the host and waiting for it. The

@@ -1,4 +1,4 @@
-//! PyTorch's memory in a training loop, and the waits in its forward pass.
+//! PyTorch's memory in a training loop, and the waits in its steps.
 
 use std::time::Duration;
 
@@ -122,6 +122,31 @@ fn a_cheap_wait_is_a_finding_for_each_line_if_it_is_in_every_forward_pass() {
     };
     assert_eq!(waiting_lines(1), [(Kind::SyncInLoop, 27), (Kind::SyncInLoop, 44)]);
     assert_eq!(waiting_lines(5), []);
+}
+
+#[test]
+fn so_it_is_anywhere_before_the_update_but_for_the_end_of_the_batchs_copy() {
+    let waiting_at = |place: usize, direction| {
+        let mut trainer = full();
+        for _ in 0..200 {
+            for (index, part) in
+                [Trainer::fetch, Trainer::forward, Trainer::backward, Trainer::optimize].iter().enumerate()
+            {
+                part(&mut trainer);
+                if index == place {
+                    trainer.copy(direction, 4, true, 2);
+                    trainer.sync();
+                    trainer.run("clip", 100);
+                }
+            }
+            trainer.tick();
+        }
+        kinds(&trainer.finish())
+    };
+    let [fetched, uploaded] = [Direction::DeviceToHost, Direction::HostToDevice]
+        .map(|direction| [0, 1, 2, 3].map(|place| waiting_at(place, direction)));
+    assert_eq!(fetched, [&[Kind::ReadbackInLoop][..], &[Kind::ReadbackInLoop], &[Kind::ReadbackInLoop], &[]]);
+    assert_eq!(uploaded, [&[][..], &[Kind::SyncInLoop], &[Kind::SyncInLoop], &[]]);
 }
 
 #[test]
