@@ -8,6 +8,7 @@ use crate::harness::{GPU, PROGRAMS, Run, built, command, scratch, succeed};
 use crate::support::telemetry::SpanExt;
 
 const GRAPH_NETWORK: &str = "tests/gpu/programs/graph_network.py";
+const NEURAL_OPERATOR: &str = "tests/gpu/programs/neural_operator.py";
 const RECOMMENDER: &str = "tests/gpu/programs/recommender.py";
 
 /// Gives the run, and the JSON report of its recording.
@@ -67,6 +68,11 @@ fn a_recommenders_planted_faults_are_named() {
 }
 
 #[test]
+fn a_neural_operators_planted_faults_are_named() {
+    check_planted_faults(NEURAL_OPERATOR, "layers.2");
+}
+
+#[test]
 fn a_graph_networks_planted_faults_are_named() {
     let run = check_planted_faults(GRAPH_NETWORK, "hops.fourth");
     // `unique` and the embedding's backward pass call CUB, which opens ranges.
@@ -87,6 +93,11 @@ fn a_clean_graph_network_has_two_findings_at_most_and_the_idle_time_of_torch_pro
 #[test]
 fn a_clean_recommender_does_too() {
     check_clean(RECOMMENDER);
+}
+
+#[test]
+fn so_does_a_clean_neural_operator() {
+    check_clean(NEURAL_OPERATOR);
 }
 
 #[track_caller]
