@@ -15,7 +15,8 @@ from torch import nn
 HAS_FAULTS = sys.argv[1] == "planted"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEPS, CHECKPOINT_STEP, BATCHES_A_STEP = 64 if HAS_FAULTS else 120, 33, 2
-BATCH, SIDE, CHANNELS, MODES = (16, 128, 128, 16) if DEVICE == "cuda" else (2, 8, 4, 2)
+# With a smaller batch the host sets the pace, and the profiler, which slows the host, finds more idle time than we do.
+BATCH, SIDE, CHANNELS, MODES = (40, 128, 128, 16) if DEVICE == "cuda" else (2, 8, 4, 2)
 
 
 class Flows(torch.utils.data.Dataset):
@@ -24,7 +25,7 @@ class Flows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         if HAS_FAULTS:
-            time.sleep(0.12)  # loader
+            time.sleep(0.25)  # loader
         return torch.rand(BATCH, 2, SIDE, SIDE)
 
 
