@@ -1,7 +1,7 @@
 //! Tells code that a compiler has just made from code that came with the program.
 //!
 //! Numba and `cuda.core` load what they compile as a library, and so does the runtime for any kernel at its first launch.
-//! Only the first explains why the host was busy before the load. The runtime's code is always a fat binary.
+//! Only the first explains why the host was busy before the load. The runtime's code is a fat binary, and the others' is not.
 
 use crate::model::event::Launched;
 
