@@ -1,7 +1,8 @@
 //! Tells code that a compiler has just made from code that came with the program.
 //!
-//! Numba and `cuda.core` load what they compile as a library, and so does the runtime for any kernel at its first launch.
-//! Only the first explains why the host was busy before the load. The runtime's code is a fat binary, and the others' is not.
+//! Numba and `cuda.core` load what they compile with `cuLibraryLoadData`. The CUDA runtime calls that too, when it loads
+//! a kernel lazily, but only a compile explains why the host was busy before the load. The runtime passes a fat binary,
+//! and a compiler passes a cubin or PTX.
 
 use crate::model::event::Launched;
 

@@ -7,8 +7,9 @@
 //! `request` the waits for requests. `whereabouts` finds each occurrence's line of Python, and `shares` divides a tally
 //! among its lines.
 //!
-//! A kind counts as idle time, is divided by line, and is raised once its occurrences add up. For one that differs, see
-//! `Kind::is_idle_time`, `whereabouts::is_divided`, and `is_raised_singly` and `repeats` in `tallies`.
+//! By default a new kind counts as idle time, gives one finding for each line of Python, and is raised once its
+//! occurrences add up. To change that, see `Kind::is_idle_time`, `whereabouts::is_divided`, and
+//! `is_raised_singly` and `repeats` in `tallies`.
 
 mod allocations;
 mod coverage;

@@ -64,7 +64,7 @@ pub fn interrupted_step(wait: &Occurrence, scope: &Scope) -> Option<u64> {
     let position = scope.training.as_ref()?;
     let (step, time) = (position.step.as_ref()?, wait.instance.start);
     let (first, last) = step.computing_times()?;
-    // A plain wait before the forward pass is only the end of the batch's copy to the GPU.
+    // Before the forward pass, a wait that reads nothing back is taken to be the end of the batch's copy to the GPU.
     let is_between_phases = time < last && (first <= time || wait.kind == Kind::ReadbackInLoop);
     let interrupts = is_between_phases || position.phase == Some(Phase::Forward);
     step.label.borrow().as_ref().filter(|_| interrupts).map(|label| label.number)

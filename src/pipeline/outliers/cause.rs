@@ -18,8 +18,8 @@ const MORE_WORK: f64 = 1.5;
 /// GPU work is worth naming if it took the excess divided by this, or more. Only then does loading kernels for a larger
 /// input count as GPU work.
 const NOTABLE_GPU_WORK: u64 = 4;
-/// Much less will do if no module was loaded. The code then most likely came with a library such as cuBLAS, and a slow
-/// host takes long over those loads.
+/// Much less will do if no `cuModuleLoad` function was called. The code then most likely came with a library such as
+/// cuBLAS, and a slow host takes long over those loads.
 const NOTABLE_GPU_WORK_WITH_NO_COMPILE: u64 = 32;
 /// Other processes count as having used the GPU if this share of its time, in percent, was not ours.
 const MIN_OTHERS_PERCENT: u64 = 15;
@@ -152,9 +152,9 @@ impl Case<'_> {
             match self.neighbours {
                 Neighbours::Present { count, percent, unusual_nanos } => {
                     let was_delayed = self.more(|it| it.delayed) >= self.excess() / 4;
-                    // Without activity records, nothing shows that a kernel was kept from starting, so NVML is the only
-                    // witness of a short spell. Our own kernels may have run unmeasured for as long as the host was
-                    // launching, so the spell must be longer than that.
+                    // Without activity records, only NVML's utilisation shows that another process used the GPU briefly.
+                    // This request's kernels may have run unmeasured for as long as the host was launching them, so the
+                    // extra busy time must be longer than that to be another process's.
                     let is_unrecorded = is_spread && untimed > recorded;
                     let is_short_spell = self.is_most(unusual_nanos) && unusual_nanos > sample.parts.host;
                     if percent >= MIN_OTHERS_PERCENT || was_delayed || (is_unrecorded && is_short_spell) {
