@@ -195,10 +195,7 @@ impl Exporter {
     pub fn shutdown(&self, deadline: Instant) {
         self.close_spans(deadline);
         self.drain(Phase::Closing, deadline);
-        // The pumps end when their queues close, and the thread ends with them.
-        for queue in self.queues() {
-            queue.close();
-        }
+        self.close_queues();
         if let Some(line) = losses::last_line(&self.status(), &self.counter.counts()) {
             log::warn(line);
         }
@@ -235,8 +232,22 @@ impl Exporter {
         self.queues().filter(|queue| !queue.wait_until_empty(deadline)).count() == 0
     }
 
+    /// The pumps end when their queues close, and the thread ends with them.
+    fn close_queues(&self) {
+        for queue in self.queues() {
+            queue.close();
+        }
+    }
+
     fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
         self.spans.iter().chain(&self.metrics).chain(&self.profiles)
+    }
+}
+
+/// A start that fails, or finds no driver, must leave no thread in the program.
+impl Drop for Exporter {
+    fn drop(&mut self) {
+        self.close_queues();
     }
 }
 

@@ -87,6 +87,16 @@ fn a_stalled_collector_gets_until_the_deadline() {
 }
 
 #[test]
+fn an_exporter_that_is_dropped_gives_up_and_counts_what_it_held() {
+    let nobody = Port::reserve();
+    let (exporter, counter) = start(&settings(&nobody.url(), Protocol::Grpc));
+    exporter.send_spans(batch(3));
+    wait_until("it has been refused", || exporter.status().last_error.is_some());
+    drop(exporter);
+    assert_counts(&counter, 0, &[(DropReason::Shutdown, 3)]);
+}
+
+#[test]
 fn flushing_neither_cuts_a_requested_pause_short_nor_waits_for_one_that_outlasts_it() {
     for protocol in [Protocol::Grpc, Protocol::HttpProtobuf] {
         let receiver = Receiver::start();

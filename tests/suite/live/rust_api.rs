@@ -229,7 +229,10 @@ fn a_shutdown_that_cupti_12_cannot_follow_at_once_switches_the_records_off_later
 #[test]
 fn with_no_driver_it_all_does_nothing() {
     let program = program("with_no_driver_it_all_does_nothing", || {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let threads_before = threads();
         let gpu = Builder::new().start().unwrap();
+        wait_until("no thread of ours is left", || threads() == threads_before);
         let _entered = cupti_otel::enter(&request(1));
         Step::start("decode", &[request(2)]).in_scope(cupti_otel::pause);
         cupti_otel::resume();
