@@ -1,6 +1,8 @@
 //! A loopback port that no other test can be given.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Mutex;
 
 use tokio::net::TcpSocket;
 
@@ -9,10 +11,16 @@ pub struct Port(TcpSocket);
 
 impl Port {
     pub fn reserve() -> Self {
-        let socket = TcpSocket::new_v4().unwrap();
-        socket.set_reuseaddr(true).unwrap();
-        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-        Self(socket)
+        // A port is never given twice, since a process that has outlived its test may still be sending to it.
+        static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+        loop {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.set_reuseaddr(true).unwrap();
+            socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+            if GIVEN.lock().unwrap().insert(socket.local_addr().unwrap().port()) {
+                return Self(socket);
+            }
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
