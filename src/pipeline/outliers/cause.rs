@@ -116,8 +116,8 @@ impl Case<'_> {
             let explained =
                 own.saturating_add(for_memory).saturating_add(for_launches.min(self.more(|it| it.parts.host)));
             // The first input of a size also has libraries choose, build and load the kernels for that size.
-            let notable = if episode.has_loaded_module { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
-            let is_first_of_its_size = episode.loads > 0 && own >= self.excess() / notable;
+            let notable = if episode.loads.has_module { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
+            let is_first_of_its_size = episode.loads.count > 0 && own >= self.excess() / notable;
             let setting_up = self.more(|it| it.parts.loading_code.saturating_add(it.parts.host));
             if self.is_most(explained) || (is_first_of_its_size && self.is_most(own.saturating_add(setting_up))) {
                 let mut evidence = format!(
@@ -187,11 +187,11 @@ impl Case<'_> {
         let Self { episode, sample, usual, .. } = *self;
         let (host, collecting) = (self.more(|it| it.parts.host), self.more(|it| it.parts.collecting_garbage));
         // A compiler makes garbage too, so collections before the load count as its time.
-        let compiling = episode.host_before_load.saturating_sub(usual.parts.host).min(host.saturating_add(collecting));
-        if self.is_most(compiling.saturating_add(self.more(|it| it.parts.loading_code))) && episode.loads > 0 {
+        let compiling = episode.loads.making_nanos(usual.parts.host).min(host.saturating_add(collecting));
+        if self.is_most(compiling.saturating_add(self.more(|it| it.parts.loading_code))) && episode.loads.count > 0 {
             let mut evidence = format!(
                 "It loaded code for the GPU {}, which took {}.",
-                times(episode.loads.into()),
+                times(episode.loads.count.into()),
                 duration(sample.parts.loading_code)
             );
             if compiling > sample.parts.loading_code {
@@ -229,6 +229,9 @@ impl Case<'_> {
         );
         if let (nanos @ 1.., function) = episode.slowest_other_call {
             evidence += &format!(" One call of {} took {}.", directory.text(function), duration(nanos));
+        }
+        if self.waited_for_gpu() && matches!(self.neighbours, Neighbours::Present { .. }) {
+            evidence += " Another process had the GPU open meanwhile.";
         }
         explained_by(Cause::Unknown, evidence)
     }

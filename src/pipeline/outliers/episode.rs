@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::collectives::CollectiveWaits;
+use super::loads::Loads;
 use crate::model::event::{Call, CallKind, DeviceId, Launched, NameId, Parent, ThreadId, Time, Work};
 use crate::model::summary::outliers::{Parts, Suspects};
 use crate::pipeline::directory::Directory;
@@ -84,11 +85,7 @@ pub struct Episode {
     /// This is the part of `waiting` that went to calls which launch nothing and wait for nothing, such as allocations.
     pub in_other_calls: u64,
     pub slowest_other_call: (u64, NameId),
-    in_loads: u64,
-    pub loads: u32,
-    pub has_loaded_module: bool,
-    /// This is the host's own time up to the latest load of code that the program itself asked for.
-    pub host_before_load: u64,
+    pub loads: Loads,
     gpu: u64,
     /// This part of `gpu` was timed one operation at a time.
     pub timed: u64,
@@ -132,10 +129,7 @@ impl Episode {
             unseen_wait: UnseenWait::default(),
             in_other_calls: 0,
             slowest_other_call: (0, NameId::UNKNOWN),
-            in_loads: 0,
-            loads: 0,
-            has_loaded_module: false,
-            host_before_load: 0,
+            loads: Loads::default(),
             gpu: 0,
             timed: 0,
             over_means: 0,
@@ -177,6 +171,9 @@ impl Episode {
             || call.start + SLOW_CALL <= call.end
         {
             self.add_slow_call(call, directory);
+        }
+        if call.kind.launches_work() {
+            self.loads.add_launch(call, self.host_nanos_until(call.end), directory);
         }
         if !call.ran_work() {
             return;
@@ -231,20 +228,16 @@ impl Episode {
         }
     }
 
+    #[inline]
+    fn host_nanos_until(&self, time: Time) -> u64 {
+        time.nanos_since(self.start).saturating_sub(self.waiting.saturating_add(self.loads.nanos))
+    }
+
     fn add_slow_call(&mut self, call: &Call, directory: &Directory) {
-        let nanos = call.end.nanos_since(call.start);
         if call.kind == CallKind::LoadModule || call.module_bytes > 0 {
-            // The runtime loads libraries by itself, at any time. A module is loaded by whoever has just compiled it.
-            let is_module = directory.text(call.function).contains("ModuleLoad");
-            self.has_loaded_module |= is_module;
-            if is_module || call.launched == Launched::CompiledCode {
-                self.host_before_load =
-                    call.start.nanos_since(self.start).saturating_sub(self.waiting.saturating_add(self.in_loads));
-            }
-            self.loads = self.loads.saturating_add(1);
-            self.in_loads = self.in_loads.saturating_add(nanos);
-            return;
+            return self.loads.add(call, self.host_nanos_until(call.start), directory);
         }
+        let nanos = call.end.nanos_since(call.start);
         self.waiting = self.waiting.saturating_add(nanos);
         // A launch is slow when the stream's queue is full, which is a wait for the GPU as well.
         if !call.waits() && !call.kind.launches_work() {
@@ -283,7 +276,7 @@ impl Episode {
     /// not waiting for the GPU anyway. `stalled` is how long we held the program's calls, which is in none of the parts.
     pub fn parts(&self, collecting: u64, stalled: u64) -> Parts {
         let nanos = self.nanos().saturating_sub(stalled);
-        let loading_code = self.in_loads.min(nanos);
+        let loading_code = self.loads.nanos.min(nanos);
         let after_calls = self.end.nanos_since(self.last_call_end);
         let waiting = self.waiting.saturating_add(after_calls).min(nanos - loading_code);
         let host = nanos - loading_code - waiting;

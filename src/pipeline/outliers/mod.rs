@@ -8,6 +8,7 @@ mod baselines;
 mod cause;
 mod collectives;
 mod episode;
+mod loads;
 mod quiet;
 mod serving;
 mod surroundings;

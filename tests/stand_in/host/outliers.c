@@ -3,7 +3,7 @@
 
 #include "../nvml/steer.h"
 
-enum { USUAL = 1, SLOW_KERNEL, SLOW_KERNEL_AGAIN, HUGE_INPUT, COMPILE, QUEUED, NEIGHBOUR, COLLECTION, HOST_CODE, COMPILE_LIBRARY };
+enum { USUAL = 1, SLOW_KERNEL, SLOW_KERNEL_AGAIN, HUGE_INPUT, COMPILE, QUEUED, NEIGHBOUR, COLLECTION, HOST_CODE, COMPILE_LIBRARY, HOST_CODE_BEFORE_CUBLAS };
 enum { ROUNDS = 30, PLANTED_MICROSECONDS = 600000 };
 
 static Kernel *gemm, *filter, *reindex;
@@ -34,6 +34,7 @@ static void plant(int kind) {
     /* The runtime happens to load a fat binary, which does not make the time before it a compile. */
     case HOST_CODE: return usleep(PLANTED_MICROSECONDS), OK(cuLibraryLoadData(&module, "\xb1" "CbF"));
     case COMPILE_LIBRARY: return usleep(PLANTED_MICROSECONDS), OK(cuLibraryLoadData(&module, "\177ELF"));
+    case HOST_CODE_BEFORE_CUBLAS: return plant(COMPILE_LIBRARY), OK(stand_in_launch(stand_in_kernel("nvjet_tst", MICROSECOND)));
     default: OK(stand_in_launch(filter));
   }
 }
@@ -57,7 +58,7 @@ SCENARIO(slow_requests) {
   /* This spends the starting credit, so that most of what follows has no records. */
   scenario_launch_storm();
   nvml_set_use(1, 0);
-  for (int kind = SLOW_KERNEL; kind <= COMPILE_LIBRARY; kind++) {
+  for (int kind = SLOW_KERNEL; kind <= HOST_CODE_BEFORE_CUBLAS; kind++) {
     for (int count = 0; count < 40; count++) serve(USUAL);
     if (kind == NEIGHBOUR) nvml_set_use(1, 100), stand_in_share_gpu(PLANTED_MICROSECONDS * MICROSECOND / ROUNDS);
     serve(kind);

@@ -7,7 +7,7 @@ use crate::support::telemetry::{SpanExt, Spans};
 use crate::support::traced::{Program, replay, span_id};
 
 /// These are in the order of the requests in `outliers.c`, from span 2.
-const CAUSES: [&str; 9] = [
+const CAUSES: [&str; 10] = [
     "gpu_work",
     "gpu_work",
     "gpu_work",
@@ -17,6 +17,7 @@ const CAUSES: [&str; 9] = [
     "garbage_collection",
     "host",
     "code_load",
+    "host",
 ];
 
 fn attribute_by_request(spans: &Spans, key: &str) -> BTreeMap<String, String> {

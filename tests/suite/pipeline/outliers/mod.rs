@@ -1,5 +1,6 @@
 //! Slow requests and steps are found, measured and explained, though few of their launches have records.
 
+mod loads;
 pub mod server;
 
 use std::time::Duration;
@@ -227,19 +228,6 @@ fn setting_up_for_a_first_huge_input_is_part_of_its_work_unless_that_dwarfs_it()
 }
 
 #[test]
-fn a_compile_is_a_code_load_though_the_request_looked_finished_meanwhile() {
-    let load = |function: &'static str| {
-        move |server: &mut Server| {
-            server.rest(3000);
-            let call = server.call(function, CallKind::LoadModule);
-            server.program.event(Event::Call(call));
-        }
-    };
-    assert_eq!(explain(load("cuModuleLoadData")).0, "code_load");
-    assert_eq!(explain(load("cuLibraryLoadData")).0, "host", "the runtime loads a library at any first use");
-}
-
-#[test]
 fn a_garbage_collection_is_told_from_the_hosts_own_code_and_from_a_wait_that_it_overlaps() {
     let collect = |server: &mut Server, start| {
         server.program.event(Event::GarbageCollection { start, end: start + millis(250), generation: 2 });
@@ -337,6 +325,20 @@ fn a_neighbours_short_spell_is_named_if_it_stands_out_and_never_passes_for_slow_
         take_turns(server);
     };
     assert_eq!(cause_beside_a_process(&[3, 4, 3, 3, 3, 20], with_time_unmeasured), "unknown");
+}
+
+#[test]
+fn an_unknown_wait_says_so_if_another_process_had_the_gpu_open() {
+    for other_processes in [0, 1] {
+        let (cause, evidence) = explain(|server| {
+            let start = server.program.now - millis(100);
+            take_turns(server);
+            let end = start + millis(200);
+            let sample = DeviceUse { device: DeviceId(0), start, end, other_processes, busy_percent: Some(0) };
+            server.program.event(Event::DeviceUse(sample));
+        });
+        assert_eq!(evidence.contains("Another process had the GPU open"), other_processes > 0, "{cause}: {evidence}");
+    }
 }
 
 #[test]
