@@ -25,8 +25,7 @@ impl Breakdown {
             return;
         }
         if let Work::Kernel { name, .. } = op.work
-            && let name = directory.kernel(name)
-            && is_communication(directory.short(name))
+            && is_communication(directory.kernel_name(name))
         {
             self.compute.get_or_insert_with(|| self.kernels.as_ref().unwrap_or(busy).clone());
         } else if let Some(compute) = &mut self.compute {

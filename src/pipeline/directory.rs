@@ -118,6 +118,13 @@ impl Directory {
         &self.shorts[id.0 as usize].0
     }
 
+    /// Gives a kernel's short name, which is the one that its span has.
+    #[inline]
+    pub fn kernel_name(&mut self, id: NameId) -> &str {
+        let short = self.kernel(id);
+        self.short(short)
+    }
+
     #[inline]
     pub fn class(&self, kernel: ShortId) -> ClassId {
         self.shorts[kernel.0 as usize].1

@@ -6,7 +6,7 @@ use super::baselines::{Sample, Usual};
 use super::collectives;
 use super::episode::{Episode, UntimedExcess};
 use super::surroundings::Neighbours;
-use crate::model::event::{NameId, Sighting, SourceLine, Work};
+use crate::model::event::{Sighting, SourceLine, Work};
 use crate::model::summary::outliers::{Cause, Suspects};
 use crate::model::units::{duration, times};
 use crate::pipeline::directory::Directory;
@@ -271,13 +271,13 @@ impl Case<'_> {
         let Some((nanos, work)) = timed else {
             return match self.episode.largest_launch {
                 (blocks, kernel) if u64::from(blocks) > self.usual.workload.blocks => {
-                    format!(" Its largest launch was {}, with {blocks} blocks.", short_name(kernel, directory))
+                    format!(" Its largest launch was {}, with {blocks} blocks.", directory.kernel_name(kernel))
                 }
                 _ => String::new(),
             };
         };
         let name = match work {
-            Work::Kernel { name, .. } => short_name(name, directory),
+            Work::Kernel { name, .. } => directory.kernel_name(name).to_owned(),
             Work::Memcpy { direction, .. } => format!("memcpy {}", semconv::direction(direction)),
             Work::Memset { .. } | Work::Graph => semconv::MEMSET_SPAN.to_owned(),
         };
@@ -289,15 +289,10 @@ fn explained_by(cause: Cause, evidence: String) -> Explanation {
     Explanation { cause, evidence, suspects: None }
 }
 
-fn short_name(kernel: NameId, directory: &mut Directory) -> String {
-    let short = directory.kernel(kernel);
-    directory.short(short).to_owned()
-}
-
 fn list(suspects: &Suspects, directory: &mut Directory) -> String {
     let mut names: Vec<String> = suspects.has_graph.then(|| "a graph".to_owned()).into_iter().collect();
     for &kernel in &suspects.kernels {
-        let name = short_name(kernel, directory);
+        let name = directory.kernel_name(kernel).to_owned();
         if !names.contains(&name) {
             names.push(name);
         }

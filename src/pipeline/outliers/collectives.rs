@@ -41,10 +41,7 @@ pub fn explain(case: &Case, directory: &mut Directory) -> Option<Explanation> {
         )
     } else {
         let excess = episode.untimed_excess.as_ref().filter(|excess| case.is_most(excess.nanos))?;
-        let is_nccls = |&kernel| {
-            let short = directory.kernel(kernel);
-            is_communication(directory.short(short))
-        };
+        let is_nccls = |&kernel| is_communication(directory.kernel_name(kernel));
         let suspects = &excess.suspects;
         if suspects.has_graph || suspects.kernels.is_empty() || !suspects.kernels.iter().all(is_nccls) {
             return None;

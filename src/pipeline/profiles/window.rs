@@ -94,8 +94,7 @@ impl Window {
         }
         profile.names.extend(plain.into_iter().map(|id| (id, directory.text(id).to_owned())));
         for id in on_device {
-            let short = directory.kernel(id);
-            profile.names.insert(id, directory.short(short).to_owned());
+            profile.names.insert(id, directory.kernel_name(id).to_owned());
         }
         Profile { digest: totals.digest(directory), ..profile }
     }

@@ -56,11 +56,7 @@ fn kernels(launch: &Launch) -> impl Iterator<Item = NameId> {
 }
 
 fn list(names: impl Iterator<Item = NameId>, directory: &mut Directory) -> Option<String> {
-    let short = |name| {
-        let short = directory.kernel(name);
-        directory.short(short).to_owned()
-    };
-    names.map(short).reduce(|list, name| list + "; " + &name)
+    names.map(|name| directory.kernel_name(name).to_owned()).reduce(|list, name| list + "; " + &name)
 }
 
 /// Makes the span for launches, earliest first, that CUPTI has long given no record of. Also gives the names on it.

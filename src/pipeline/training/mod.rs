@@ -216,8 +216,7 @@ fn totals_of<'a>(by_name: &'a mut BTreeMap<Rc<str>, Totals>, name: &str) -> &'a 
 fn nanos_without_collectives(launch: &Launch, estimate: &Estimate, directory: &mut Directory) -> u64 {
     let mut nanos = 0_u64;
     for op in launch.ops.iter().filter(|op| op.is_timed() && op.work != Work::Graph) {
-        let kernel = if let Work::Kernel { name, .. } = op.work { Some(directory.kernel(name)) } else { None };
-        if !kernel.is_some_and(|name| is_communication(directory.short(name))) {
+        if !matches!(op.work, Work::Kernel { name, .. } if is_communication(directory.kernel_name(name))) {
             nanos = nanos.saturating_add(op.nanos());
         }
     }

@@ -328,8 +328,7 @@ impl CallFacts {
             _ if self.has_failed => "API call that failed".to_owned(),
             Some(NameId::UNKNOWN) => "API call whose work was not timed".to_owned(),
             Some(kernel) => {
-                let short = directory.kernel(kernel);
-                format!("API call that launched {}, which was not timed", directory.short(short))
+                format!("API call that launched {}, which was not timed", directory.kernel_name(kernel))
             }
             None => "API call".to_owned(),
         };
@@ -341,8 +340,7 @@ impl CallFacts {
 fn work_label(work: Work, directory: &mut Directory) -> Label {
     let (category, name, detail) = match work {
         Work::Kernel { name, shape } => {
-            let short = directory.kernel(name);
-            let (name, [x, y, z]) = (directory.short(short), shape.grid);
+            let (name, [x, y, z]) = (directory.kernel_name(name), shape.grid);
             let threads = count(shape.block.iter().map(|&side| u64::from(side)).product());
             let registers = shape.registers;
             let shared = bytes(shape.shared_bytes.into());
