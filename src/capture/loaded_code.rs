@@ -2,7 +2,7 @@
 //!
 //! Numba and `cuda.core` load what they compile with `cuLibraryLoadData`. The CUDA runtime calls that too, when it loads
 //! a kernel lazily, but only a compile explains why the host was busy before the load. The runtime passes a fat binary,
-//! and a compiler passes a cubin or PTX. cuBLAS passes cubins too, which the pipeline tells by the kernel that follows.
+//! and a compiler passes a cubin or PTX. cuBLAS passes cubins too, and `pipeline/outliers/loads.rs` sets those apart.
 
 use crate::model::event::Launched;
 

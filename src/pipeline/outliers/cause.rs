@@ -116,7 +116,7 @@ impl Case<'_> {
             let explained =
                 own.saturating_add(for_memory).saturating_add(for_launches.min(self.more(|it| it.parts.host)));
             // The first input of a size also has libraries choose, build and load the kernels for that size.
-            let notable = if episode.loads.has_module { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
+            let notable = if episode.loads.has_module() { NOTABLE_GPU_WORK } else { NOTABLE_GPU_WORK_WITH_NO_COMPILE };
             let is_first_of_its_size = episode.loads.count > 0 && own >= self.excess() / notable;
             let setting_up = self.more(|it| it.parts.loading_code.saturating_add(it.parts.host));
             if self.is_most(explained) || (is_first_of_its_size && self.is_most(own.saturating_add(setting_up))) {
@@ -187,7 +187,7 @@ impl Case<'_> {
         let Self { episode, sample, usual, .. } = *self;
         let (host, collecting) = (self.more(|it| it.parts.host), self.more(|it| it.parts.collecting_garbage));
         // A compiler makes garbage too, so collections before the load count as its time.
-        let compiling = episode.loads.making_nanos(usual.parts.host).min(host.saturating_add(collecting));
+        let compiling = episode.loads.compile_nanos(usual.parts.host).min(host.saturating_add(collecting));
         if self.is_most(compiling.saturating_add(self.more(|it| it.parts.loading_code))) && episode.loads.count > 0 {
             let mut evidence = format!(
                 "It loaded code for the GPU {}, which took {}.",

@@ -89,7 +89,7 @@ pub struct Episode {
     gpu: u64,
     /// This part of `gpu` was timed one operation at a time.
     pub timed: u64,
-    /// By this part of `gpu`, launches with no records ran over their means.
+    /// Launches with no activity records ran this much longer than their kernels' mean times. It is a part of `gpu`.
     pub over_means: u64,
     /// This part of `gpu` was measured together with others' work, and could be theirs.
     pub doubtful: u64,
