@@ -41,8 +41,8 @@ use crate::semconv;
 
 /// A request is over when it has been quiet for this long. If it goes on after all, it is compared again as a whole.
 pub const QUIET_TIMEOUT: Duration = Duration::from_millis(200);
-/// An outlier waits this long for NVML to say what other processes did meanwhile.
-const NEIGHBOURS_TIMEOUT: Duration = Duration::from_millis(1500);
+/// An outlier waits this long for NVML to say what other processes did meanwhile, or for the rest of its launches.
+const EVIDENCE_TIMEOUT: Duration = Duration::from_millis(1500);
 /// An episode waits this long for a wait that is under way, which may measure its last launches.
 const MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A span that has held this many outermost ranges over this long is a whole job, and its ranges are the episodes,
@@ -275,7 +275,7 @@ impl OutlierFinder {
                 continue;
             }
             training::settle_times(&mut episode);
-            let may_wait = !is_hurried && time < episode.end + NEIGHBOURS_TIMEOUT;
+            let may_wait = !is_hurried && time < episode.end + EVIDENCE_TIMEOUT;
             let Decision::Made(slow) = self.decide(&mut episode, may_wait, lines, directory) else {
                 if has_tokens {
                     first_undecided = episode.number;
@@ -342,7 +342,13 @@ impl OutlierFinder {
                 is_long_prefill = true;
             }
             if let Some(explanation) = explanation {
-                let name = if matches!(episode.kind, Kind::Request) { semconv::WORK_SPAN } else { &episode.name };
+                // A request that has launched less than usual may be in a pause that dwarfs its excess so far, and
+                // it gets only one cause.
+                let is_request = matches!(episode.kind, Kind::Request);
+                if may_wait && is_request && workload.launches < usual.workload.launches {
+                    return Decision::PutOff;
+                }
+                let name = if is_request { semconv::WORK_SPAN } else { &episode.name };
                 let outlier = Outlier {
                     name: name.to_owned(),
                     span: None,

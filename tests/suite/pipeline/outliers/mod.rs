@@ -247,6 +247,27 @@ fn a_garbage_collection_is_told_from_the_hosts_own_code_and_from_a_wait_that_it_
 }
 
 #[test]
+fn a_small_excess_in_the_first_half_of_a_request_does_not_hide_a_long_pause_after_it() {
+    let (cause, evidence) = explain(|server| {
+        server.launch("filter", millis(12));
+        server.wait();
+        server.rest(600);
+    });
+    assert_eq!(cause, "host", "{evidence}");
+}
+
+#[test]
+fn a_slow_request_that_ends_early_still_gets_its_cause() {
+    let mut server = Server::warm(Program::auto());
+    server.program.parent = Some(server.next_request(1));
+    server.launch("filter", millis(300));
+    server.wait();
+    server.rest(3000);
+    server.program.parent = None;
+    assert_eq!(server.finish().summary.outliers.by_cause, [(Cause::GpuWork, 1)].into());
+}
+
+#[test]
 fn a_request_behind_anothers_work_is_queued_and_links_to_it() {
     for (recorded, has_span) in [(Recorded::No, false), (Recorded::No, true), (Recorded::OnDemand, true)] {
         let mut other = None;
